@@ -1,0 +1,1 @@
+"""What wraps the trainer on a node."""

@@ -1,0 +1,1 @@
+"""The command line, the spec and the schedulers. Nothing here imports torch."""

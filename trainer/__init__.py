@@ -1,0 +1,21 @@
+"""One training loop for every cluster. Users subclass `Task`; `fit` runs it from Python.
+
+Names load on first use, so that `trainer.config`, `trainer.storage` and `trainer.run` import without torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from trainer.standalone import fit
+    from trainer.task import Source, Task
+
+__all__ = ["Source", "Task", "fit"]
+
+_HOMES = {"Source": "trainer.task", "Task": "trainer.task", "fit": "trainer.standalone"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'trainer' has no attribute {name!r}", name=name)
+    return getattr(import_module(_HOMES[name]), name)

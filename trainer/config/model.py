@@ -1,0 +1,240 @@
+"""The keys of a spec that every scheduler shares. The reference and the JSON Schema come from here."""
+
+from fractions import Fraction
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from trainer.config.units import Bytes, Interval, Length, NodeRange, Nodes, Period, Seconds
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, defer_build=True)
+
+
+class S3(Section):
+    """How to reach an `s3://` storage. Credentials come from the usual AWS chain, never from the spec."""
+
+    endpoint: str | None = None
+    """The URL of an S3-compatible store. Default: `AWS_ENDPOINT_URL`, else AWS."""
+    region: str | None = None
+    """Default: the profile's or the environment's."""
+    profile: str | None = None
+    """A profile of the AWS config files."""
+
+    def environment(self) -> dict[str, str]:
+        """The variables that give another process these settings."""
+        pairs = {
+            "AWS_ENDPOINT_URL_S3": self.endpoint,
+            "AWS_DEFAULT_REGION": self.region,
+            "AWS_PROFILE": self.profile,
+        }
+        return {name: value for name, value in pairs.items() if value}
+
+
+class Resources(Section):
+    """The machines. Everything but `nodes` is per node."""
+
+    nodes: Nodes = NodeRange(1, 1)
+    """A number, or `min-max` for an elastic run."""
+    gpus: NonNegativeInt = 0
+    """GPUs. With 0, training runs on CPUs."""
+    cpus: PositiveFloat | None = None
+    """CPU cores to request."""
+    memory: Bytes | None = None
+    """Memory to request, such as `32Gi`."""
+    workers: PositiveInt | None = None
+    """Training processes. Default: one per GPU, else 1."""
+
+    @property
+    def workers_per_node(self) -> int:
+        return self.workers or self.gpus or 1
+
+    @property
+    def most_workers(self) -> int:
+        return self.nodes.max * self.workers_per_node
+
+
+class ParameterGroup(Section):
+    """Parameters with a rate or decay of their own. A parameter joins the first group that matches it."""
+
+    match: str
+    """A shell-style pattern over parameter names, such as `backbone.*`. It must match something."""
+    lr: NonNegativeFloat | None = None
+    """Default: the optimizer's."""
+    weight_decay: NonNegativeFloat | None = None
+    """Default: the optimizer's."""
+
+
+class Optimizer(Section):
+    """The update rule, unless the task has `make_optimizer`."""
+
+    name: Literal["sgd", "adam", "adamw", "adamax"] = "adamw"
+    """The algorithm."""
+    lr: NonNegativeFloat = 1e-3
+    """The peak learning rate."""
+    weight_decay: NonNegativeFloat | None = None
+    """Default: 0.01 for `adamw`, else 0."""
+    decay_biases_and_norms: bool = False
+    """Whether biases, norm layers and other one-dimensional parameters decay too."""
+    momentum: NonNegativeFloat = 0.0
+    """For `sgd`."""
+    nesterov: bool = False
+    """For `sgd` with momentum."""
+    betas: tuple[float, float] = (0.9, 0.999)
+    """For the Adam family."""
+    eps: PositiveFloat = 1e-8
+    """For the Adam family."""
+    groups: tuple[ParameterGroup, ...] = ()
+    """Parameters with a rate or decay of their own."""
+
+
+class Schedule(Section):
+    """How the learning rate moves, update by update."""
+
+    name: Literal["constant", "cosine", "linear", "polynomial"] = "constant"
+    """The shape after the warm-up."""
+    warmup: Length | None = None
+    """How long the rate takes to rise linearly to its peak."""
+    floor: NonNegativeFloat = 0.0
+    """Where the decay ends, as a share of the peak rate, from 0 to 1."""
+    power: PositiveFloat = 0.9
+    """For `polynomial`."""
+
+
+class Train(Section):
+    """What is computed."""
+
+    duration: Length
+    """How long to train: `10 epochs`, `5000 steps` or `2M samples`."""
+    batch_size: PositiveInt
+    """Samples per update, over all workers."""
+    micro_batch_size: PositiveInt | None = None
+    """The most samples in one forward pass. Default: `batch_size` / most workers, fixed at the first submit."""
+    seed: NonNegativeInt = 0
+    """Decides initial weights, sample order, augmentation and dropout."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """`auto` is fp32 on a CPU, and on a GPU bf16 where it is native, else fp16."""
+    bitwise: bool = False
+    """Gives the same bits at any number of workers, on the same kind of hardware and software."""
+    optimizer: Optimizer = Optimizer()
+    schedule: Schedule = Schedule()
+    clip_grad_norm: PositiveFloat | None = None
+    """The largest norm of the whole gradient."""
+    channels_last: bool = False
+    """Keeps the model's and the batches' 4-D tensors in channels-last layout."""
+    compile: bool = False
+    """Runs the task's `loss` through `torch.compile`."""
+    init_from: str | None = None
+    """Starting weights: another run, or a `.safetensors`, `.pt` or `.pth` file. Ignored on a resume."""
+    loader_workers: NonNegativeInt | None = None
+    """Data-loading processes per worker. Default: up to 4 beside a GPU, 0 on CPUs."""
+    threads: PositiveInt | None = None
+    """Compute threads per worker. Default: its share of the cores, or 1 with `bitwise`."""
+
+
+class Best(Section):
+    """A score whose best checkpoint is kept."""
+
+    metric: str
+    """The score's name, as `<set>/<score>` for a named validation set."""
+    mode: Literal["max", "min"]
+    """Which way is better."""
+
+
+class EarlyStop(Section):
+    """Ends the run when none of the `best` scores improves any more."""
+
+    patience: PositiveInt
+    """How many validations in a row may bring no improvement."""
+    min_duration: Length | None = None
+    """Never stops before this."""
+
+
+class Validation(Section):
+    """When and how to score `val_data`. It always runs at the end."""
+
+    every: Length | None = None
+    """Steps, epochs or samples between validations."""
+    at_start: bool = False
+    """Also validates before step 1."""
+    batch_size: PositiveInt | None = None
+    """Default: `train.micro_batch_size`."""
+    max_samples: PositiveInt | None = None
+    """Scores only this many evenly spaced samples of each set, the same ones each time."""
+    best: tuple[Best, ...] = ()
+    """Scores whose best checkpoints are kept."""
+    early_stop: EarlyStop | None = None
+
+
+class Checkpoint(Section):
+    """When to save and what to keep. A run always saves at its end, and when asked to stop."""
+
+    every: Period = Interval(Fraction(300), "seconds")
+    """A time, or steps, epochs or samples."""
+    keep: PositiveInt = 3
+    """How many recent checkpoints stay, beside the best and the permanent ones."""
+    permanent_every: Length | None = None
+    """Steps, epochs or samples between checkpoints that are never deleted."""
+    max_age: Seconds = 3600.0
+    """The run fails once saves have been waiting this long for the storage."""
+
+
+class Recovery(Section):
+    """How failures are noticed and how many are forgiven."""
+
+    max_failures: NonNegativeInt = 3
+    """Crashes forgiven without real progress between them. Resizes and preemptions never count."""
+    hang_timeout: Seconds = 300.0
+    """How long one micro-batch, or the wait for it, may take before the worker is replaced."""
+    slow_timeout: Seconds = 3600.0
+    """The same for what may be slow: building the task, a first step, a validation batch, a restore."""
+    heartbeat_timeout: Seconds = 5.0
+    """How long a node may be silent, or a worker frozen, before it is dropped."""
+    join_window: Seconds = 5.0
+    """How long a starting run that has its minimum of nodes waits for another."""
+    min_nodes_timeout: Seconds = 1800.0
+    """How long survivors below the minimum wait for more nodes before the run fails."""
+    grace_period: Seconds = 120.0
+    """How long a node that was asked to stop may take to finish its step and save."""
+
+
+class Logging(Section):
+    """What is recorded."""
+
+    every: Length = Interval(Fraction(50), "steps")
+    """Steps, epochs or samples per history row and console summary."""
+
+
+class Metrics(Section):
+    """The Prometheus endpoint of each node."""
+
+    port: NonNegativeInt = 9400
+    """Its port."""
+
+
+class Config(Section):
+    """One training run."""
+
+    name: str
+    """The run's name, and its folder's."""
+    task: str
+    """`file.py:Class` beside the spec, `module:Class`, or a built-in recipe's name."""
+    args: dict[str, Any] = {}
+    """Keyword arguments of the task."""
+    storage: str = "runs"
+    """A directory, relative to the spec, or `s3://bucket/prefix`."""
+    s3: S3 = S3()
+    env: dict[str, str] = {}
+    """Environment variables of the workers."""
+    resources: Resources = Resources()
+    train: Train
+    validation: Validation = Validation()
+    checkpoint: Checkpoint = Checkpoint()
+    recovery: Recovery = Recovery()
+    logging: Logging = Logging()
+    metrics: Metrics = Metrics()
+
+    @property
+    def run_url(self) -> str:
+        return f"{self.storage.rstrip('/')}/{self.name}"
