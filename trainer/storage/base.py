@@ -74,3 +74,7 @@ class Storage(ABC):
     @abstractmethod
     def clear_unfinished(self, prefix: str, abandoned: Callable[[str], bool]) -> None:
         """Frees what interrupted writes left below a folder, for the keys that `abandoned` accepts."""
+
+    def impatient(self) -> "Storage":
+        """This storage, giving up within seconds on a store that does not answer: for when a person waits."""
+        return self
