@@ -1,21 +1,34 @@
 """The keys of a spec that every scheduler shares. The reference and the JSON Schema come from here."""
 
 from fractions import Fraction
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+)
 
-from trainer.config.units import Bytes, Interval, Length, NodeRange, Nodes, Period, Seconds
+from trainer.config.credentials import is_secret_variable
+from trainer.config.section import Inside
+from trainer.config.section import Section as Section
+from trainer.config.tasks import check_task_name
+from trainer.config.units import Bytes, Interval, Length, NodeRange, Nodes, Period, Seconds, Warmup
+from trainer.config.values import Arguments, Endpoint, Location, RunName, Variables
 
-
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, defer_build=True)
+_Beta = Annotated[float, Field(ge=0, lt=1)]
+_Text = Annotated[str, Field(min_length=1)]
 
 
 class S3(Section):
     """How to reach an `s3://` storage. Credentials come from the usual AWS chain, never from the spec."""
 
-    endpoint: str | None = None
+    endpoint: Endpoint | None = None
     """The URL of an S3-compatible store. Default: `AWS_ENDPOINT_URL`, else AWS."""
     region: str | None = None
     """Default: the profile's or the environment's."""
@@ -46,6 +59,14 @@ class Resources(Section):
     workers: PositiveInt | None = None
     """Training processes. Default: one per GPU, else 1."""
 
+    @field_validator("workers")
+    @classmethod
+    def _have_a_gpu_each(cls, workers: int | None, info: ValidationInfo) -> int | None:
+        gpus = info.data.get("gpus")
+        if workers and gpus and workers > gpus:
+            raise ValueError(f"each worker needs a GPU of its own; use at most {gpus}, or raise `gpus`")
+        return workers
+
     @property
     def workers_per_node(self) -> int:
         return self.workers or self.gpus or 1
@@ -58,7 +79,7 @@ class Resources(Section):
 class ParameterGroup(Section):
     """Parameters with a rate or decay of their own. A parameter joins the first group that matches it."""
 
-    match: str
+    match: _Text
     """A shell-style pattern over parameter names, such as `backbone.*`. It must match something."""
     lr: NonNegativeFloat | None = None
     """Default: the optimizer's."""
@@ -68,6 +89,8 @@ class ParameterGroup(Section):
 
 class Optimizer(Section):
     """The update rule, unless the task has `make_optimizer`."""
+
+    shorthand = "name"
 
     name: Literal["sgd", "adam", "adamw", "adamax"] = "adamw"
     """The algorithm."""
@@ -81,22 +104,37 @@ class Optimizer(Section):
     """For `sgd`."""
     nesterov: bool = False
     """For `sgd` with momentum."""
-    betas: tuple[float, float] = (0.9, 0.999)
+    betas: tuple[_Beta, _Beta] = (0.9, 0.999)
     """For the Adam family."""
     eps: PositiveFloat = 1e-8
     """For the Adam family."""
     groups: tuple[ParameterGroup, ...] = ()
     """Parameters with a rate or decay of their own."""
 
+    @field_validator("momentum", "nesterov", "betas", "eps")
+    @classmethod
+    def _belongs_to_the_algorithm(cls, value: Any, info: ValidationInfo) -> Any:
+        name, option = info.data.get("name"), str(info.field_name)
+        if name is None or value == cls.model_fields[option].default:
+            return value
+        if (option in ("momentum", "nesterov")) != (name == "sgd"):
+            owner = "adam, adamw or adamax" if name == "sgd" else "sgd"
+            raise ValueError(f"{name} has no such option; remove it, or set `name` to {owner}")
+        if option == "nesterov" and info.data.get("momentum") == 0:
+            raise ValueError("needs momentum; add `momentum: 0.9`, say")
+        return value
+
 
 class Schedule(Section):
     """How the learning rate moves, update by update."""
 
+    shorthand = "name"
+
     name: Literal["constant", "cosine", "linear", "polynomial"] = "constant"
     """The shape after the warm-up."""
-    warmup: Length | None = None
+    warmup: Warmup | None = None
     """How long the rate takes to rise linearly to its peak."""
-    floor: NonNegativeFloat = 0.0
+    floor: Annotated[float, Field(ge=0, le=1)] = 0.0
     """Where the decay ends, as a share of the peak rate, from 0 to 1."""
     power: PositiveFloat = 0.9
     """For `polynomial`."""
@@ -111,7 +149,7 @@ class Train(Section):
     """Samples per update, over all workers."""
     micro_batch_size: PositiveInt | None = None
     """The most samples in one forward pass. Default: `batch_size` / most workers, fixed at the first submit."""
-    seed: NonNegativeInt = 0
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides initial weights, sample order, augmentation and dropout."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto` is fp32 on a CPU, and on a GPU bf16 where it is native, else fp16."""
@@ -125,18 +163,44 @@ class Train(Section):
     """Keeps the model's and the batches' 4-D tensors in channels-last layout."""
     compile: bool = False
     """Runs the task's `loss` through `torch.compile`."""
-    init_from: str | None = None
+    init_from: Location | None = None
     """Starting weights: another run, or a `.safetensors`, `.pt` or `.pth` file. Ignored on a resume."""
     loader_workers: NonNegativeInt | None = None
     """Data-loading processes per worker. Default: up to 4 beside a GPU, 0 on CPUs."""
     threads: PositiveInt | None = None
     """Compute threads per worker. Default: its share of the cores, or 1 with `bitwise`."""
 
+    @field_validator("micro_batch_size")
+    @classmethod
+    def _fits_in_the_batch(cls, size: int | None, info: ValidationInfo) -> int | None:
+        batch_size = info.data.get("batch_size")
+        if size and batch_size and size > batch_size:
+            raise ValueError(f"is larger than `batch_size`, the whole update; use at most {batch_size}")
+        return size
+
+    @field_validator("schedule")
+    @classmethod
+    def _warms_up_within_the_run(cls, schedule: Schedule, info: ValidationInfo) -> Schedule:
+        warmup, duration = schedule.warmup, info.data.get("duration")
+        if warmup and duration and warmup.unit == duration.unit and warmup.amount > duration.amount:
+            raise Inside({("warmup",): f"is longer than the whole run ({duration}); shorten it"})
+        return schedule
+
+    @field_validator("compile")
+    @classmethod
+    def _is_not_bitwise(cls, compiled: bool, info: ValidationInfo) -> bool:
+        if compiled and info.data.get("bitwise"):
+            raise ValueError(
+                "cannot go with `bitwise`, since which graphs get compiled depends on what each worker "
+                "has seen; turn one of them off"
+            )
+        return compiled
+
 
 class Best(Section):
     """A score whose best checkpoint is kept."""
 
-    metric: str
+    metric: _Text
     """The score's name, as `<set>/<score>` for a named validation set."""
     mode: Literal["max", "min"]
     """Which way is better."""
@@ -147,7 +211,7 @@ class EarlyStop(Section):
 
     patience: PositiveInt
     """How many validations in a row may bring no improvement."""
-    min_duration: Length | None = None
+    min_duration: Warmup | None = None
     """Never stops before this."""
 
 
@@ -165,6 +229,25 @@ class Validation(Section):
     best: tuple[Best, ...] = ()
     """Scores whose best checkpoints are kept."""
     early_stop: EarlyStop | None = None
+
+    @field_validator("best")
+    @classmethod
+    def _names_each_score_once(cls, best: tuple[Best, ...]) -> tuple[Best, ...]:
+        seen: set[str] = set()
+        for index, score in enumerate(best):
+            if score.metric in seen:
+                raise Inside({(index, "metric"): f"{score.metric!r} is listed twice; keep one"})
+            seen.add(score.metric)
+        return best
+
+    @field_validator("early_stop")
+    @classmethod
+    def _has_scores_to_watch(cls, early_stop: EarlyStop | None, info: ValidationInfo) -> EarlyStop | None:
+        examples = {"best": "`best: [{metric: loss, mode: min}]`", "every": "`every: 1 epoch`"}
+        lacking = [example for key, example in examples.items() if not info.data.get(key, True)]
+        if early_stop and lacking:
+            raise ValueError(f"needs scores to watch during the run; add {' and '.join(lacking)}, say")
+        return early_stop
 
 
 class Checkpoint(Section):
@@ -209,23 +292,23 @@ class Logging(Section):
 class Metrics(Section):
     """The Prometheus endpoint of each node."""
 
-    port: NonNegativeInt = 9400
+    port: Annotated[int, Field(ge=0, le=65535)] = 9400
     """Its port."""
 
 
 class Config(Section):
     """One training run."""
 
-    name: str
+    name: RunName
     """The run's name, and its folder's."""
-    task: str
+    task: Annotated[str, AfterValidator(check_task_name)]
     """`file.py:Class` beside the spec, `module:Class`, or a built-in recipe's name."""
-    args: dict[str, Any] = {}
+    args: Arguments = Field(default={})
     """Keyword arguments of the task."""
-    storage: str = "runs"
+    storage: Location = "runs"
     """A directory, relative to the spec, or `s3://bucket/prefix`."""
     s3: S3 = S3()
-    env: dict[str, str] = {}
+    env: Variables = Field(default={}, repr=False)
     """Environment variables of the workers."""
     resources: Resources = Resources()
     train: Train
@@ -238,3 +321,11 @@ class Config(Section):
     @property
     def run_url(self) -> str:
         return f"{self.storage.rstrip('/')}/{self.name}"
+
+    def secrets(self) -> dict[str, str]:
+        """The entries of `env` that `stored` leaves out, for a scheduler to pass another way."""
+        return {name: value for name, value in self.env.items() if is_secret_variable(name, value)}
+
+    def stored(self) -> dict[str, Any]:
+        """Everything but the secrets, as JSON data that `model_validate` takes back."""
+        return self.model_dump(mode="json", exclude={"env": set(self.secrets())})

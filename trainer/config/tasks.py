@@ -1,0 +1,34 @@
+"""The three ways to name a task: `file.py:Class`, `module:Class` and a built-in recipe's name."""
+
+from trainer.config.problems import suggest
+
+RECIPES: dict[str, str] = {
+    "super-resolution": "trainer.recipes.super_resolution:SuperResolution",
+    "masked-autoencoder": "trainer.recipes.masked_autoencoder:MaskedAutoencoder",
+    "segmentation": "trainer.recipes.segmentation:Segmentation",
+    "multitask": "trainer.recipes.multitask:Multitask",
+}
+
+
+def split_task(task: str) -> tuple[str, str]:
+    """The file (which ends in `.py`) or module, and the class in it."""
+    home, _, name = RECIPES.get(task, task).rpartition(":")
+    return home, name
+
+
+def check_task_name(task: str) -> str:
+    home, name = split_task(task)
+    if task.endswith(".py"):
+        raise ValueError("names no class; write file.py:Class")
+    if not home:
+        forms = f"write file.py:Class, module:Class or one of {', '.join(RECIPES)}"
+        raise ValueError(f"is not a built-in recipe; {suggest(task, RECIPES, forms)}")
+    if not _is_dotted_name(name):
+        raise ValueError("needs a class's name right after the colon, as in task.py:MyTask")
+    if "://" in home or not (home.endswith(".py") or _is_dotted_name(home)):
+        raise ValueError("needs a .py file or a module before the colon, as in task.py:MyTask")
+    return task
+
+
+def _is_dotted_name(text: str) -> bool:
+    return all(part.isidentifier() for part in text.split("."))
