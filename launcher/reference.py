@@ -70,7 +70,8 @@ def _kind(expected: Any) -> str:
     if get_origin(expected) is Literal:
         return ", ".join(f"`{word}`" for word in get_args(expected))
     if get_origin(expected) in (tuple, list):
-        return f"list, each a {_kind(expected_at(expected, [0]))}".replace("a text", "a string")
+        entry = expected_at(expected, [0])
+        return "list of text" if entry is str else f"list of {_kind(entry)}s"
     if get_origin(expected) in (dict, Mapping):
         return "`key: value` pairs"
     return _KINDS.get(expected, "")

@@ -24,6 +24,7 @@ DEEPEST = 32
 _PARSER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TEXT_TAGS = {"!", "tag:yaml.org,2002:str"}
 _HARMLESS_TAGS = {None, *(f"tag:yaml.org,2002:{n}" for n in ("int", "float", "bool", "null", "map", "seq"))}
+_NOT_TEXT = "has bytes that are not text; save the spec as UTF-8"
 _DIGITS = r"[0-9]+(?:_[0-9]+)*"
 _WORDS: dict[str, object] = {
     spelling: value
@@ -31,6 +32,7 @@ _WORDS: dict[str, object] = {
     for spelling in (word, word.title(), word.upper())
 }
 _SYNTAX_ADVICE = {
+    "nesting": "keep data in files that the task reads",
     "tab": "indent with spaces, not tabs",
     "cannot start any token": "indent with spaces, not tabs, and quote a value that starts with @, % or `",
     "mapping values": "line this key up with its neighbours, or quote a value that holds ': '",
@@ -94,6 +96,8 @@ def parse(text: str, flag: str | None = None) -> tuple[Node, list[Problem]]:
     if control := re.search("[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ud800-\udfff\ufffe\uffff]", text):
         line = text.count("\n", 0, control.start()) + 1
         raise Unreadable(line, f"U+{ord(control[0]):04X} is not text; remove it, and save the spec as UTF-8")
+    if text.startswith("```"):
+        raise Unreadable(1, "``` is Markdown, not YAML; remove the first and last lines")
     builder = _Builder(yaml.parse(text, Loader=_PARSER), flag)
     try:
         return builder.document(), builder.problems
@@ -119,7 +123,7 @@ def _read_text(path: Path) -> str:
     # JSON's detection covers what YAML allows: UTF-8, -16 and -32, with or without a byte-order mark.
     # Bytes of another encoding do no harm in a comment; in a value, the builder reports their replacement.
     text = data.decode(json.detect_encoding(data), errors="replace").lstrip("\ufeff").rstrip("\x1a")
-    text = re.sub(r"\r+\n|\r", "\n", text) if "\r" * 3 not in text else text.replace("\r", "\n")
+    text = re.sub(r"\r\n?", "\n", text)
     # Text pasted from a web page often has no-break spaces where YAML needs plain ones.
     layout = r"(?m)^[ \xa0]*(?:-[ \xa0]+)?(?:[\w.-]+:[ \xa0]+)?"
     return re.sub(layout, lambda match: match[0].replace("\xa0", " "), text)
@@ -153,9 +157,11 @@ class _Builder:
         for event in self._events:
             if isinstance(event, yaml.NodeEvent):
                 node = self._node(event, ())
-                if node.content != "" and root.content != "":
+                if node.content == "" and not node.quoted:  # What follows a closing `---`.
+                    continue
+                if root.content != "":
                     raise Unreadable(_line(event), "a second document starts here; keep one run per file")
-                root = root if node.content == "" else node
+                root = node
         return root
 
     def _node(self, event: Any, keys: Keys) -> Node:
@@ -172,7 +178,7 @@ class _Builder:
             raise Unreadable(line, "YAML tags are not supported; quote text that starts with !")
         if isinstance(event, yaml.ScalarEvent):
             if "\ufffd" in event.value or "\0" in event.value:
-                self.problems.append(Problem(keys, "has bytes that are not text; save the spec as UTF-8"))
+                self.problems.append(Problem(keys, _NOT_TEXT))
             quoted = event.tag in _TEXT_TAGS or (bool(event.style) and event.tag is None)
             node = Node(event.value, origin, quoted)
         elif isinstance(event, yaml.SequenceStartEvent):
@@ -203,6 +209,8 @@ class _Builder:
                         raise Unreadable(line, "<< merges groups of keys; give it an alias of one")
                     merged = source.content | merged
                 continue
+            if "\ufffd" in name:
+                self.problems.append(Problem((*keys, name), _NOT_TEXT))
             if name in own:
                 first = "" if self._flag else f" (first on line {own[name].origin})"
                 self.problems.append(Problem((*keys, name), f"is given twice{first}; keep one"))

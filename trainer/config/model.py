@@ -148,7 +148,7 @@ class Train(Section):
     batch_size: PositiveInt
     """Samples per update, over all workers."""
     micro_batch_size: PositiveInt | None = None
-    """The most samples in one forward pass. Default: `batch_size` / most workers, fixed at the first submit."""
+    """The most samples per forward pass. Default: `batch_size` / most workers, fixed at the first submit."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides initial weights, sample order, augmentation and dropout."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"

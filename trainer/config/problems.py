@@ -52,8 +52,8 @@ class Problem:
 
 
 def dotted(keys: Keys) -> str:
-    """Leaves out what follows `=` or `:` in a key: it is a mistyped pair, whose value may be a secret."""
-    names = (re.sub(r"(?s)([=:]).+", r"\1...", str(key))[:60] for key in keys)
+    """Leaves out what follows `=`, `:` or a space in a key: that may be a mistyped pair's secret value."""
+    names = (re.sub(r"(?s)([=: ]).+", r"\1...", str(key))[:60] for key in keys)
     return ".".join(name if name.isprintable() and name else repr(name) for name in names)
 
 
@@ -100,7 +100,7 @@ def _meant_by(keys: Keys, known: list[str], model: type[BaseModel]) -> tuple[Key
         return (), "dots are for --set; in a file, indent each key under the one before"
     word = _OTHER_NAMES.get(typed, typed)
     match = closest(word, known, cutoff=0.8)
-    homes = [home for home in _all_keys(model) if home[-1] == word]
+    homes = [home for home in all_keys(model) if home[-1] == word]
     if homes and not match:
         home = max(homes, key=lambda home: home[: len(keys) - 1] == keys[:-1])
         return home, f"did you mean {dotted(home)!r}{'' if len(home) > 1 else ', at the top level'}?"
@@ -109,11 +109,11 @@ def _meant_by(keys: Keys, known: list[str], model: type[BaseModel]) -> tuple[Key
     return (), f"the keys here are {', '.join(known)}"
 
 
-def _all_keys(model: type[BaseModel]) -> Iterator[Keys]:
+def all_keys(model: type[BaseModel]) -> Iterator[Keys]:
     for name in model.model_fields:
         yield (name,)
         if section := as_section(expected_at(model, [name])):
-            yield from ((name, *keys) for keys in _all_keys(section))
+            yield from ((name, *keys) for keys in all_keys(section))
 
 
 def _explain_value(detail: ErrorDetails, expected: Any, model: type[BaseModel]) -> Iterator[Problem]:

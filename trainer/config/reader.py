@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from trainer.config.document import read_document
 from trainer.config.model import Config
 from trainer.config.overrides import with_override
-from trainer.config.problems import Problem, explain
+from trainer.config.problems import Problem, closest, explain
 from trainer.config.section import Keys, Section
 from trainer.config.task_check import check_task, missing_file
 from trainer.config.tasks import split_task
@@ -57,7 +57,9 @@ def read_file(
             bad_flags.append(str(error))
     values = root.value(model)
     if partial:
-        ignored = values.keys() - model.model_fields.keys()
+        # A misspelt `storage` must not pass for an absent one.
+        absent = model.model_fields.keys() - values.keys()
+        ignored = [key for key in values.keys() - model.model_fields.keys() if not closest(key, absent, 0.8)]
     section, more = _check(model, values, path.parent.resolve(), ignored)
     problems = [problem for problem in problems if problem.keys[0] not in ignored] + more
     if section is not None and not problems and not bad_flags:

@@ -60,7 +60,9 @@ def _parse(file: Path) -> ast.Module | None:
         if file.stat().st_size > _LARGEST_SOURCE:
             return None
         with warnings.catch_warnings(action="ignore"):
-            return ast.parse(file.read_bytes())
+            module = ast.parse(file.read_bytes())
+            compile(module, file, "exec", dont_inherit=True)  # Finds what parses, such as a stray `return`.
+        return module
     except OSError as error:
         raise ValueError(f"cannot read {file}: {error.strerror}; check its path and permissions") from None
     except SyntaxError as error:
