@@ -8,13 +8,19 @@ UNFINISHED = re.compile(r"\.(?P<name>.+)\.[0-9a-f]{16}\.partial", re.DOTALL)
 """The name under which a directory holds an object that is still being written."""
 
 
+def is_key(text: str) -> bool:
+    """False for what could leave the root or be mistaken for an unfinished write."""
+    return not any(
+        part in ("", ".", "..") or "\0" in part or UNFINISHED.fullmatch(part) for part in text.split("/")
+    )
+
+
 def checked_key(key: str) -> str:
-    """`key` itself, unless it could leave the root or be mistaken for an unfinished write."""
-    for part in key.split("/"):
-        if part in ("", ".", "..") or "\0" in part:
-            raise StorageError(f"{key!r} is not a valid key: it must be a relative path without '.' or '..'")
-        if UNFINISHED.fullmatch(part):
-            raise StorageError(f"{key!r} is not a valid key: such names are kept for unfinished writes")
+    if not is_key(key):
+        raise StorageError(
+            f"{key!r} is not a valid key: no part between slashes may be empty, '.', '..' "
+            "or the name of an unfinished write"
+        )
     return key
 
 
