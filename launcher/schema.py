@@ -7,6 +7,8 @@ from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
+from trainer.config.section import is_heading
+
 # Editors that follow YAML 1.1 read 1e-4 as text, and those that follow 1.2 read 10_000 and `no` as text.
 _NUMBER_AS_TEXT = {"type": "string", "pattern": r"^\+?\.?\d[\d_.]*([eE][-+]?\d+)?$"}
 
@@ -58,7 +60,7 @@ class _AsPeopleType(GenerateJsonSchema):
             key = section["properties"][name]
             if key.get("default") is None or isinstance(field.default, BaseModel):
                 key.pop("default", None)
-            if isinstance(field.default, BaseModel | dict | tuple | list):  # A heading may be left empty.
+            if is_heading(field):
                 notes = {note: key.pop(note) for note in ("description", "default") if note in key}
                 section["properties"][name] = {"anyOf": [key, {"type": "null"}], **notes}
         if shorthand := getattr(model, "shorthand", None):

@@ -6,6 +6,7 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, ClassVar, Literal, Union, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator, model_validator
+from pydantic.fields import FieldInfo
 
 Keys = tuple[str | int, ...]
 """The way from the top of a spec to one of its values."""
@@ -37,13 +38,8 @@ class Section(BaseModel):
             return {cls.shorthand: values}
         if not isinstance(values, Mapping):
             return values
-        # A heading whose entries are all commented out reads as null.
-        return {key: value for key, value in values.items() if value is not None or not cls._is_heading(key)}
-
-    @classmethod
-    def _is_heading(cls, key: str) -> bool:
-        field = cls.model_fields.get(key)
-        return field is not None and isinstance(field.default, BaseModel | dict | tuple | list)
+        headings = {name for name, field in cls.model_fields.items() if is_heading(field)}
+        return {key: value for key, value in values.items() if value is not None or key not in headings}
 
     @field_validator("*", mode="before")
     @classmethod
@@ -81,6 +77,11 @@ def expected_at(annotation: Any, keys: Sequence[str | int]) -> Any:
         else:
             return Any
     return expected
+
+
+def is_heading(field: FieldInfo) -> bool:
+    """Whether the key holds entries. It reads as null, and keeps its default, if all are commented out."""
+    return isinstance(field.get_default(call_default_factory=True), BaseModel | dict | tuple | list)
 
 
 def as_section(expected: Any) -> type[BaseModel] | None:
