@@ -12,6 +12,7 @@ from trainer.config.problems import Problem, suggest
 from trainer.config.tasks import RECIPES, split_task
 
 _TASK_BASES = {"trainer.Task", "trainer.task.Task"}
+_KEEP_THE_SIGNATURE = {"trainer.recipes.arguments.checked"}
 _LARGEST_SOURCE = 2**21
 _REBINDING_CALLS = {"globals", "locals", "vars", "exec", "setattr"}
 
@@ -112,8 +113,9 @@ def _signature(module: ast.Module, name: str, before_line: float = float("inf"))
     if _bindings(definition, "__new__"):
         return None
     match _bindings(definition, "__init__"), definition.bases:
-        case [ast.FunctionDef(decorator_list=[]) as init], _ if init in definition.body:
-            return init.args
+        case [ast.FunctionDef() as init], _ if init in definition.body:
+            decorators = {_imported_as(module, decorator) for decorator in init.decorator_list}
+            return init.args if decorators <= _KEEP_THE_SIGNATURE else None
         case [], [base] if _imported_as(module, base) in _TASK_BASES:
             return ast.arguments(posonlyargs=[], args=[], kwonlyargs=[], kw_defaults=[], defaults=[])
         case [], [ast.Name(id=parent)]:
@@ -121,9 +123,9 @@ def _signature(module: ast.Module, name: str, before_line: float = float("inf"))
     return None
 
 
-def _imported_as(module: ast.Module, base: ast.expr) -> str | None:
-    """The full name of a base class that is imported at the top of the file."""
-    first, dot, rest = ast.unparse(base).partition(".")
+def _imported_as(module: ast.Module, reference: ast.expr) -> str | None:
+    """The full name of a base class or decorator that is imported at the top of the file."""
+    first, dot, rest = ast.unparse(reference).partition(".")
     bindings = _bindings(module, first)
     for statement in module.body if len(bindings) == 1 else ():
         if isinstance(statement, ast.Import | ast.ImportFrom):

@@ -16,6 +16,10 @@ STRICT = "class Demo:\n  def __init__(self, *, width=1): pass\n"
         ("class Demos: pass", "task.py has no class 'Demo'; did you mean 'Demos'?"),
         (STRICT, "spec.yaml:6: args.widht: Demo has no such argument; did you mean 'width'?"),
         (STRICT.replace("Demo", "Base") + "class Demo(Base): pass", "did you mean 'width'?"),
+        (
+            "from trainer.recipes.arguments import checked\n" + STRICT.replace("def", "@checked\n  def"),
+            "'width'",
+        ),
         ("class Demo(Any):\n  def __init__(self, root, **more): pass", "args.root: is missing"),
         ("class Demo:\n  def __init__(self, widht, /): pass", "only by position"),
         ("from trainer import Task\nclass Demo(Task): pass", "it takes none"),
@@ -65,6 +69,6 @@ def test_a_mistyped_task_gets_a_suggestion(tmp_path, task, advice):
     assert advice in refusal(tmp_path, overrides=[f"task={task}"])
 
 
-def test_a_recipes_arguments_are_checked_too(tmp_path, monkeypatch):
-    monkeypatch.setitem(RECIPES, "demo", "trainer.config.document:Unreadable")
-    assert "did you mean 'cause'?" in refusal(tmp_path, overrides=["task=demo", "args.caus=1"])
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_recipes_arguments_are_checked_too(tmp_path, recipe):
+    assert "has no such argument" in refusal(tmp_path, overrides=[f"task={recipe}", "args.nonsense=1"])
