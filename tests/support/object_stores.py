@@ -155,7 +155,7 @@ class SeaweedFS(ObjectStore):
             "-master.telemetry=false",
             "-master.peers=none",
             "-master.volumeSizeLimitMB=256",
-            "-volume.max=2000",  # Each bucket takes several.
+            "-volume.max=2000",  # Each bucket takes its own.
             f"-filer.localSocket={self.folder}/filer.sock",
             "-s3",
             "-s3.config=s3.json",
@@ -164,6 +164,9 @@ class SeaweedFS(ObjectStore):
             "-s3.port.iceberg=0",
             *(f"-{name}={port}" for name, port in zip(listeners, free_ports(len(listeners)), strict=True)),
         ]
+
+    def _variables(self) -> dict[str, str]:
+        return {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
 
     def _probe(self, client: Any) -> None:
         # The gateway answers before the volume server has joined.

@@ -38,7 +38,7 @@ class S3Storage(Storage):
         if not re.fullmatch(r"[A-Za-z0-9._-]+", bucket):
             # Not quoted, since it may be `key:secret@bucket`.
             raise ConfigError(
-                "storage must be s3://bucket/prefix, with a bucket name of letters, digits, dots and hyphens; "
+                "storage must be s3://bucket/prefix, with a bucket of letters, digits, dots and hyphens; "
                 "a server's address belongs in s3.endpoint, and credentials in the environment"
             )
         if prefix and not is_key(prefix):

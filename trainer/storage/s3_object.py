@@ -17,7 +17,7 @@ from trainer.storage.s3_failures import Refused
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
-    from mypy_boto3_s3.type_defs import CompletedPartTypeDef
+    from mypy_boto3_s3.type_defs import CompletedPartTypeDef, GetObjectOutputTypeDef
 
 T = TypeVar("T")
 
@@ -53,7 +53,7 @@ class S3Object:
 
     def read(self) -> bytes:
         def get(s3: "S3Client") -> bytes:
-            with closing(s3.get_object(**self._address)["Body"]) as body:
+            with closing(self._get(s3)["Body"]) as body:
                 return body.read()
 
         return self._call("read", get)
@@ -112,13 +112,21 @@ class S3Object:
     def _call(self, action: str, request: "Callable[[S3Client], T]") -> T:
         return self.connection.call(action, self.url, request)
 
+    def _get(self, s3: "S3Client", **options: Any) -> "GetObjectOutputTypeDef":
+        answer = s3.get_object(**self._address, **options)
+        # SeaweedFS serves a folder as an empty object with an empty tag.
+        if answer.get("ETag") == '""' and answer.get("ContentLength") == 0:
+            answer["Body"].close()
+            raise MissingObject(f"{self.url} does not exist")
+        return answer
+
     def _fetch(self, view: memoryview, part: range | None = None) -> _Version:
         """Fills all of `view` or a part of it, unless the object has another size."""
         target = view[part.start : part.stop] if part else view
         bounds: dict[str, Any] = {"Range": f"bytes={part.start}-{part.stop - 1}"} if part else {}
 
         def get(s3: "S3Client") -> _Version:
-            answer = s3.get_object(**self._address, **bounds)
+            answer = self._get(s3, **bounds)
             with closing(answer["Body"]) as body:
                 length = answer.get("ContentLength")
                 total = answer.get("ContentRange", "").partition("/")[2] or length

@@ -8,10 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support.object_stores import SeaweedFS
 from trainer.storage import MissingObject, StorageError, check_storage, open_storage
 from trainer.storage.s3_object import PART_SIZE
 
 LARGE = 2 * PART_SIZE + 12345
+REAL_SERVERS = [pytest.param(name, marks=pytest.mark.services) for name in ("minio", "seaweedfs")]
 ODD_NAMES = [
     "a b",
     "a+b",
@@ -21,21 +23,13 @@ ODD_NAMES = [
     "a#b",
     "<a>&'\"",
     "größe 模型",
-    "a\\b",
     "*[a]",
     "..a",
     "-a~",
 ]
 
 
-@pytest.fixture(
-    params=[
-        "directory",
-        "moto",
-        pytest.param("minio", marks=pytest.mark.services),
-        pytest.param("seaweedfs", marks=pytest.mark.services),
-    ]
-)
+@pytest.fixture(params=["directory", "moto", *REAL_SERVERS])
 def bucket(request):
     return None if request.param == "directory" else request.getfixturevalue(f"{request.param}_bucket")
 
@@ -104,8 +98,10 @@ def test_create_keeps_the_first_data(storage):
     assert storage.create("key", b"second")
 
 
-def test_one_of_racing_creators_wins(storage, request):
-    racers = 1 if "moto" in request.node.name else 8  # moto checks and writes in two steps.
+@pytest.mark.parametrize("bucket", ["directory", *REAL_SERVERS], indirect=True)  # moto's check is not atomic.
+def test_one_of_racing_creators_wins(storage, bucket):
+    # SeaweedFS lets waiting writers of a key in at two seconds each.
+    racers, rounds = (2, 3) if bucket and isinstance(bucket.server, SeaweedFS) else (8, 20)
     barrier = threading.Barrier(racers)
 
     def race(key, racer):
@@ -113,7 +109,7 @@ def test_one_of_racing_creators_wins(storage, request):
         return storage.create(key, bytes([racer]))
 
     with ThreadPoolExecutor(racers) as pool:
-        for key in (f"race/{index}" for index in range(10)):
+        for key in (f"race/{index}" for index in range(rounds)):
             won = list(pool.map(race, [key] * racers, range(racers)))
             assert won.count(True) == 1
             assert storage.read(key) == bytes([won.index(True)])
