@@ -1,0 +1,1 @@
+"""The networks of the recipes, in plain torch."""
