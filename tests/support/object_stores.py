@@ -8,14 +8,13 @@ import json
 import os
 import secrets
 import shutil
-import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -69,7 +68,10 @@ class ObjectStore(ABC):
             self._process = subprocess.Popen(
                 self._command(), env=environment, cwd=self.folder, stdout=output, stderr=output
             )
-        client, deadline = self.client(), time.monotonic() + 120
+        session = boto3.Session(self.access_key, self.secret_key, region_name=REGION)
+        config = Config(retries={"total_max_attempts": 1}, proxies={})
+        self._client = session.client("s3", endpoint_url=self.endpoint, config=config)
+        client, deadline = self._client, time.monotonic() + 120
         while True:
             try:
                 self._probe(client)
@@ -82,7 +84,7 @@ class ObjectStore(ABC):
     def stop(self) -> None:
         """Kills the server, as a crash would."""
         if self._process:
-            self._process.send_signal(signal.SIGKILL)
+            self._process.kill()
             self._process.wait()
 
     def restart(self, access_key: str | None = None, secret_key: str | None = None) -> None:
@@ -91,9 +93,7 @@ class ObjectStore(ABC):
 
     def client(self) -> Any:
         """A plain boto3 client, for looking behind the code under test."""
-        session = boto3.Session(self.access_key, self.secret_key, region_name=REGION)
-        config = Config(retries={"total_max_attempts": 1}, proxies={})
-        return session.client("s3", endpoint_url=self.endpoint, config=config)
+        return self._client
 
     def new_bucket(self) -> "Bucket":
         name = f"test-{secrets.token_hex(6)}"
@@ -137,6 +137,15 @@ class MinIO(ObjectStore):
 
 
 class SeaweedFS(ObjectStore):
+    _inner_ports: Sequence[int] = ()
+
+    def stop(self) -> None:
+        super().stop()
+        # It puts these in /tmp whatever it is told.
+        for port in self._inner_ports:
+            for leftover in Path("/tmp").glob(f"seaweedfs-*-grpc-{port}.sock"):
+                leftover.unlink(missing_ok=True)
+
     def _command(self) -> list[str]:
         identity = {
             "name": "root",
@@ -146,6 +155,7 @@ class SeaweedFS(ObjectStore):
         (self.folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
         listeners = [f"{part}.port{kind}" for part in ("master", "volume", "filer") for kind in ("", ".grpc")]
         listeners.append("s3.port.grpc")
+        self._inner_ports = free_ports(len(listeners))
         return [
             _binary("weed", "seaweedfs"),
             "server",
@@ -162,17 +172,16 @@ class SeaweedFS(ObjectStore):
             f"-s3.localSocket={self.folder}/s3.sock",
             f"-s3.port={self.port}",
             "-s3.port.iceberg=0",
-            *(f"-{name}={port}" for name, port in zip(listeners, free_ports(len(listeners)), strict=True)),
+            *(f"-{name}={port}" for name, port in zip(listeners, self._inner_ports, strict=True)),
         ]
 
     def _variables(self) -> dict[str, str]:
         return {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
 
     def _probe(self, client: Any) -> None:
-        # The gateway answers before the volume server has joined.
-        if not client.list_buckets()["Buckets"]:
-            client.create_bucket(Bucket="probe")
-        client.put_object(Bucket="probe", Key="probe", Body=bytes(4096))
+        # The gateway answers early: for some 15 s after a start, a second bucket is given no volume.
+        for _ in range(2):
+            client.put_object(Bucket=self.new_bucket().name, Key="probe", Body=b"probe")
 
 
 @dataclass(frozen=True)
@@ -217,8 +226,12 @@ class Bucket:
         return self
 
     def unfinished_uploads(self) -> list[str]:
-        uploads = self.server.client().list_multipart_uploads(Bucket=self.name).get("Uploads", [])
-        return sorted(upload["Key"] for upload in uploads)
+        def keys(prefix: str) -> list[str]:
+            answer = self.server.client().list_multipart_uploads(Bucket=self.name, Prefix=prefix)
+            return [upload["Key"] for upload in answer.get("Uploads", [])]
+
+        # Asked for a whole bucket, MinIO also names the uploads of other buckets.
+        return sorted(key for candidate in set(keys("")) for key in keys(candidate) if key == candidate)
 
 
 def _binary(name: str, package: str) -> str:

@@ -136,6 +136,7 @@ class S3Storage(Storage):
         is_aws = pages[0]["ResponseMetadata"]["HTTPHeaders"].get("server") == "AmazonS3"
         if prefix and not is_aws and not pages[0].get("Uploads"):
             # MinIO finds uploads by their whole key or in the whole bucket, but not by folder.
+            # It then names those of other buckets too, which an abort in this bucket cannot reach.
             try:
                 pages = [*self._upload_pages("")]
             except Refused as error:

@@ -82,12 +82,12 @@ def test_the_check_explains_absent_credentials(bare_bucket):
     assert "no AWS credentials were found" in refusal(bare_bucket.url)
 
 
-def test_the_check_explains_a_missing_bucket_profile_or_server(moto_bucket):
+def test_the_check_explains_a_missing_bucket_profile_or_server(moto_bucket, monkeypatch):
     assert "the bucket does not exist" in refusal("s3://absent/runs")
     assert "profile 'absent' is not in" in refusal(moto_bucket.url, S3(profile="absent"))
     address = f"127.0.0.1:{free_ports(1)[0]}"
-    settings = S3(endpoint=f"http://user:hunter2@{address}")
-    text = refusal(moto_bucket.url, settings)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://user:hunter2@{address}")
+    text = refusal(moto_bucket.url)
     assert f"cannot connect to http://{address}" in text
     assert "hunter2" not in text
 
@@ -186,6 +186,14 @@ def test_the_check_explains_wrong_credentials_without_quoting_them(minio_bucket,
         text = refusal(minio_bucket.url)
         assert "rejects the credentials" in text
         assert "hunter2" not in text
+
+
+@pytest.mark.services
+def test_clearing_uploads_spares_the_same_key_in_another_bucket(minio_bucket):
+    other = minio_bucket.server.new_bucket()
+    other.server.client().create_multipart_upload(Bucket=other.name, Key="twin/key")
+    open_storage(minio_bucket.url).clear_unfinished("twin", lambda key: True)
+    assert other.unfinished_uploads() == ["twin/key"]
 
 
 @pytest.mark.services
