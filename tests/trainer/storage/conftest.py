@@ -1,0 +1,1 @@
+from tests.support.object_stores import *  # noqa: F403
