@@ -40,7 +40,7 @@ class S3(Section):
         pairs = {
             "AWS_ENDPOINT_URL_S3": self.endpoint,
             "AWS_DEFAULT_REGION": self.region,
-            "AWS_PROFILE": self.profile,
+            "TRAINER_S3_PROFILE": self.profile,  # Unlike AWS_PROFILE, it outranks keys in the environment.
         }
         return {name: value for name, value in pairs.items() if value}
 
@@ -280,6 +280,11 @@ class Recovery(Section):
     """How long survivors below the minimum wait for more nodes before the run fails."""
     grace_period: Seconds = 120.0
     """How long a node that was asked to stop may take to finish its step and save."""
+
+    @property
+    def collective_timeout(self) -> float:
+        """Longer than a peer may rightly take, since hangs are found by other means."""
+        return 4 * max(self.hang_timeout, self.slow_timeout)
 
 
 class Logging(Section):

@@ -18,7 +18,7 @@ def open_storage(url: str, s3: S3 | None = None) -> Storage:
     if separator and scheme.lower() == "s3":
         from trainer.storage.s3 import S3Storage  # Importing boto3 is slow.
 
-        return S3Storage.at(location, s3 or S3())
+        return S3Storage.at(location, s3 or S3(profile=os.environ.get("TRAINER_S3_PROFILE")))
     if separator and "/" not in scheme:
         raise ConfigError(f"storage must be a directory or s3://bucket/prefix; {scheme}:// is not supported")
     if url.lower().startswith("s3:/"):

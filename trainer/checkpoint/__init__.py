@@ -1,0 +1,1 @@
+"""Checkpoints: safetensors shards, then a manifest. `catalog` imports without torch."""

@@ -1,0 +1,76 @@
+"""Nested state as JSON plus named tensors, for checkpoints and for messages between workers. No pickle."""
+
+import base64
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer.errors import ConfigError
+
+
+def flatten(state: Any) -> tuple[Any, dict[str, Tensor]]:
+    """A JSON-safe skeleton, and the tensors that it refers to by path. Tied tensors appear once."""
+    tensors: dict[str, Tensor] = {}
+    names: dict[tuple[Any, ...], str] = {}
+
+    def refer(tensor: Tensor, path: str) -> str:
+        view = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        if view not in names:
+            names[view] = path if path not in tensors else f"{path}#{len(tensors)}"
+            tensors[names[view]] = tensor.detach()
+        return names[view]
+
+    def visit(value: Any, path: str) -> Any:
+        match value:
+            case Tensor() if value.layout == torch.strided:
+                return {"$tensor": refer(value, path)}
+            case np.generic():
+                return visit(value.item(), path)
+            case float() if not math.isfinite(value):
+                return {"$float": str(value)}
+            case None | bool() | int() | float() | str():
+                return value
+            case np.ndarray() if value.dtype.kind in "biuf":
+                return {"$array": refer(torch.from_numpy(value.copy()), path)}
+            case bytes():
+                return {"$bytes": base64.b64encode(value).decode()}
+            case list():
+                return [visit(item, f"{path}/{index}") for index, item in enumerate(value)]
+            case tuple():
+                return {"$tuple": visit(list(value), path)}
+            case Mapping():
+                pairs = [(key, visit(item, f"{path}/{key}".lstrip("/"))) for key, item in value.items()]
+                if all(isinstance(key, str) and not key.startswith("$") for key in value):
+                    return dict(pairs)
+                return {"$dict": [[visit(key, path), item] for key, item in pairs]}
+        raise ConfigError(
+            f"'{path}' is a {type(value).__name__}, which cannot be stored without pickle. "
+            "Use dense tensors, arrays, numbers, text, bytes, lists, tuples and dicts."
+        )
+
+    return visit(state, ""), tensors
+
+
+def unflatten(skeleton: Any, tensors: Mapping[str, Tensor]) -> Any:
+    match skeleton:
+        case {"$tensor": name}:
+            return tensors[name]
+        case {"$array": name}:
+            return tensors[name].numpy().copy()
+        case {"$float": text}:
+            return float(text)
+        case {"$bytes": text}:
+            return base64.b64decode(text)
+        case {"$tuple": items}:
+            return tuple(unflatten(items, tensors))
+        case {"$dict": pairs}:
+            return dict(unflatten(pairs, tensors))
+        case dict():
+            return {key: unflatten(item, tensors) for key, item in skeleton.items()}
+        case list():
+            return [unflatten(item, tensors) for item in skeleton]
+    return skeleton

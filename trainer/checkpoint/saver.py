@@ -1,0 +1,171 @@
+"""A worker's one snapshot: when it is taken, and what becomes of it when the group changes.
+
+All workers call the same methods at the same step boundaries, so they agree without asking each other.
+"""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.checkpoint import shards
+from trainer.checkpoint.catalog import Manifest
+from trainer.checkpoint.upload import Destination, Upload
+from trainer.config.model import Checkpoint
+from trainer.errors import CheckpointError
+from trainer.group import Group
+from trainer.state import Version
+from trainer.storage import StorageError
+
+_HEAD_START_SECONDS = 5.0
+"""A worker that knows the storage error gets to report it before one that only waits for its receipt."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    draft: Manifest
+    version: Version
+    sizes: list[int]
+    buffers: dict[int, Tensor]
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.buffers) == len(self.sizes)
+
+
+class Saver:
+    def __init__(
+        self, destination: Destination, settings: Checkpoint, before_commit: Callable[[], None]
+    ) -> None:
+        self._destination, self._settings, self._before_commit = destination, settings, before_commit
+        self._memory: dict[int, Tensor] = {}
+        self._snapshot: Snapshot | None = None
+        self._upload: Upload | None = None
+        self._serial = 0
+        self._last_snapshot = time.monotonic()
+        self._waiting_since = math.inf
+        self.in_flight: tuple[Manifest, Version] | None = None
+        """What the group is saving, whether or not this worker has a share in it."""
+        self.committed: Version = (0, -1)
+        self.committed_at: float | None = None
+        self.owed = False
+        """A save fell due while another was under way, or was lost with a worker."""
+
+    @property
+    def busy(self) -> bool:
+        return self._upload is not None and not self._upload.done
+
+    @property
+    def timer_rang(self) -> bool:
+        every = self._settings.every
+        return every.unit == "seconds" and time.monotonic() - self._last_snapshot >= every.amount
+
+    @property
+    def overdue(self) -> bool:
+        """From here on, a newer snapshot waits for the one in flight, so that some save does finish."""
+        return time.monotonic() - self._waiting_since > self._settings.max_age / 2
+
+    @property
+    def error(self) -> Exception | None:
+        return self._upload.error if self._upload else None
+
+    def has(self, version: Version) -> bool:
+        return version == (self.in_flight[1] if self.in_flight else self.committed)
+
+    def save(self, group: Group, state: Any, draft: Manifest, version: Version) -> None:
+        """Returns once the state is copied to host memory. It replaces the snapshot in flight."""
+        self.abandon()
+        self._snapshot = self._upload = None
+        pieces = shards.split(state, group.size)
+        sizes = [piece.size for piece in pieces]
+        owners = shards.assign(sizes, group.size)
+        # A best or permanent step cannot be saved again later, so any one survivor must be able to finish.
+        whole = draft.permanent or draft.step in draft.best.values()
+        wanted = {index: pieces[index] for index, owner in enumerate(owners) if whole or owner == group.rank}
+        self._memory = {
+            index: memory
+            for index, memory in self._memory.items()
+            if sizes[index : index + 1] == [len(memory)]
+        }
+        on_gpu = group.device.type == "cuda"
+        buffers = {}
+        for index, piece in wanted.items():
+            if index not in self._memory:
+                self._memory[index] = piece.allocate(pinned=on_gpu)
+            buffers[index] = piece.copy_into(self._memory[index])
+        if on_gpu:
+            torch.cuda.current_stream(group.device).synchronize()
+        self._snapshot = Snapshot(draft, version, sizes, buffers)
+        self._last_snapshot, self.owed = time.monotonic(), False
+        self._start(group, draft, version, range(group.size))
+
+    def observe(self, anyone_busy: bool) -> None:
+        """Takes in a vote, and ends the run if saves have waited too long."""
+        if self.in_flight is None:
+            return
+        if not anyone_busy:
+            self.committed, self.committed_at = self.in_flight[1], time.time()
+            self.in_flight = self._snapshot = self._upload = None
+            self._waiting_since = math.inf
+            return
+        if self.error and not isinstance(self.error, StorageError):
+            raise self.error
+        waited = time.monotonic() - self._waiting_since
+        if waited > self._settings.max_age + (0 if self.error else _HEAD_START_SECONDS):
+            raise CheckpointError(
+                f"No checkpoint could be written for {waited:.0f} s, which is past checkpoint.max_age: "
+                f"{self.error or 'the storage has not finished the upload'}"
+            )
+
+    def abandon(self) -> None:
+        if self._upload:
+            self._upload.abandon()
+
+    def standing(self) -> dict[str, Any]:
+        """What the next group needs to know of this worker."""
+        snapshot = self._snapshot if self._snapshot and self._snapshot.is_whole else None
+        return {
+            "committed": self.committed,
+            "committed_at": self.committed_at,
+            "owed": self.owed or self.in_flight is not None,
+            "holds": snapshot and (snapshot.version, snapshot.draft.model_dump_json(), snapshot.sizes),
+        }
+
+    def regroup(self, group: Group, standings: Sequence[dict[str, Any]]) -> None:
+        """Finishes an interrupted save from a whole snapshot if someone has one, else owes a new save."""
+        self.abandon()
+        self._serial, self._upload, self.in_flight = 0, None, None
+        latest = max(standings, key=lambda standing: (standing["committed"], standing["committed_at"] or 0))
+        self.committed, self.committed_at = latest["committed"], latest["committed_at"]
+        self.owed = any(standing["owed"] for standing in standings)
+        held = max((standing["holds"] for standing in standings if standing["holds"]), default=None)
+        holders = [rank for rank, standing in enumerate(standings) if standing["holds"] == held]
+        if held is None or held[0] <= self.committed or group.rank not in holders:
+            self._snapshot = None
+        if held and held[0] > self.committed:
+            self._start(group, Manifest.model_validate_json(held[1]), held[0], holders)
+
+    def _start(self, group: Group, draft: Manifest, version: Version, uploaders: Sequence[int]) -> None:
+        draft = draft.replace(generation=group.generation, serial=self._serial)
+        self._serial += 1
+        self.in_flight = (draft, version)
+        self._waiting_since = min(self._waiting_since, time.monotonic())
+        if self._snapshot:
+            position = uploaders.index(group.rank)
+            owners = shards.assign(self._snapshot.sizes, len(uploaders))
+            share = {
+                index: data for index, data in self._snapshot.buffers.items() if owners[index] == position
+            }
+            self._upload = Upload(
+                self._destination,
+                draft,
+                share,
+                position=position,
+                uploaders=len(uploaders),
+                before_commit=self._before_commit,
+                superseded=group.broken,
+            )

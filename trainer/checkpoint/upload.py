@@ -1,0 +1,141 @@
+"""Takes one worker's share of a snapshot to the store, in a thread that uses no collective.
+
+Each uploader but the first leaves a receipt with its checksums. The first collects them and commits.
+"""
+
+import hashlib
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+from torch import Tensor
+
+from trainer.checkpoint.catalog import Catalog, Manifest, StoredObject
+from trainer.checkpoint.shards import as_bytes
+from trainer.run.folder import RunFolder, read_record
+from trainer.run.journal import EventLog
+from trainer.run.records import Record
+from trainer.run.retry import backoff
+from trainer.storage import StorageError
+from trainer.storage.parallel import parallel_map
+
+T = TypeVar("T")
+PARALLEL_SHARDS = 4
+
+
+class Receipt(Record):
+    objects: tuple[StoredObject, ...]
+
+
+@dataclass(frozen=True)
+class Destination:
+    run: RunFolder
+    catalog: Catalog
+    events: EventLog
+    keep: int
+
+
+class _Abandoned(Exception):
+    pass
+
+
+class Upload:
+    def __init__(
+        self,
+        destination: Destination,
+        draft: Manifest,
+        share: Mapping[int, Tensor],
+        *,
+        position: int,
+        uploaders: int,
+        before_commit: Callable[[], None],
+        superseded: threading.Event,
+    ) -> None:
+        self._to, self._draft, self._share = destination, draft, share
+        self._position, self._uploaders = position, uploaders
+        self._before_commit, self._superseded = before_commit, superseded
+        self._abandoned = threading.Event()
+        self._started = time.monotonic()
+        self.done = False
+        self.error: Exception | None = None
+        """What it is retrying because of or, if no `StorageError`, what ended it."""
+        threading.Thread(target=self._run, name="checkpoint-upload", daemon=True).start()
+
+    def abandon(self) -> None:
+        """The buffers may be overwritten at once: what is read from them now is never committed."""
+        self._abandoned.set()
+
+    def _run(self) -> None:
+        try:
+            objects = tuple(parallel_map(self._write_shard, list(self._share), PARALLEL_SHARDS))
+            if self._position:
+                receipt = Receipt(objects=objects).encode()
+                self._insist(lambda: self._to.run.storage.write(self._receipt_key(self._position), receipt))
+            else:
+                for position in range(1, self._uploaders):
+                    objects += self._await_receipt(position).objects
+                self._commit(objects)
+            self.error, self.done = None, True
+        except _Abandoned:
+            pass
+        except Exception as error:  # Raised again in the training thread.
+            self.error = error
+
+    def _write_shard(self, index: int) -> StoredObject:
+        data, name = as_bytes(self._share[index]), f"shard-{index:05d}.safetensors"
+        self._insist(lambda: self._to.run.storage.write(f"{self._draft.id.folder}/{name}", data))
+        return StoredObject(name=name, size=len(data), sha256=hashlib.sha256(data).hexdigest())
+
+    def _await_receipt(self, position: int) -> Receipt:
+        key, pauses = self._receipt_key(position), backoff(0.004, 1.0)
+        while not (receipt := self._insist(lambda: read_record(self._to.run.storage, key, Receipt))):
+            self._abandoned.wait(next(pauses))
+        return receipt
+
+    def _commit(self, objects: tuple[StoredObject, ...]) -> None:
+        run = self._to.run
+        ordered = tuple(sorted(objects, key=lambda stored: stored.name))
+        manifest = self._draft.replace(objects=ordered).sealed()
+        self._insist(self._before_commit)
+
+        def commit() -> None:
+            if run.superseded(manifest.generation):
+                self._superseded.set()
+                raise _Abandoned
+            run.storage.create(manifest.id.manifest_key, manifest.encode())
+
+        self._insist(commit)
+        seconds = time.monotonic() - self._started
+        self._to.events.record(
+            "checkpoint",
+            f"Saved step {manifest.step} ({manifest.size / 2**20:.1f} MiB in {seconds:.2f} s)",
+            step=manifest.step,
+            bytes=manifest.size,
+            seconds=seconds,
+        )
+        try:
+            run.storage.delete(map(self._receipt_key, range(1, self._uploaders)))
+            if not run.superseded(manifest.generation):
+                self._to.catalog.prune(manifest.id, self._to.keep)
+        except StorageError as error:
+            self._to.events.record("storage-error", f"Old checkpoints stay until the next save: {error}")
+
+    def _insist(self, action: Callable[[], T]) -> T:
+        pauses = backoff()
+        while not self._abandoned.is_set():
+            try:
+                return action()
+            except StorageError as error:
+                if self.error is None:
+                    step = self._draft.step
+                    self._to.events.record(
+                        "storage-error", f"Saving step {step} is held up: {error}", step=step
+                    )
+                self.error = error
+                self._abandoned.wait(next(pauses))
+        raise _Abandoned
+
+    def _receipt_key(self, position: int) -> str:
+        return f"{self._draft.id.folder}/receipt-{position}.json"

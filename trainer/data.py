@@ -1,0 +1,160 @@
+"""From a task's datasets to batches on the device. One loader item is one whole, seeded micro-batch."""
+
+import copy
+import dataclasses
+import math
+import signal
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
+
+from trainer import seeds
+from trainer.config.model import Train
+from trainer.errors import ConfigError
+from trainer.plan import MicroBatch, SourceShape
+from trainer.task import DEFAULT_SOURCE, Source
+
+
+def named_sources(data: Any, attribute: str) -> dict[str, Source]:
+    """Any of the forms that `train_data` and `val_data` may take, checked."""
+    if data is None:
+        return {}
+    sources = {}
+    for name, item in (data if isinstance(data, Mapping) else {DEFAULT_SOURCE: data}).items():
+        source = item if isinstance(item, Source) else Source(item)
+        label = f"{attribute}[{name!r}]" if isinstance(data, Mapping) else attribute
+        if problem := _problem_with(source) if isinstance(name, str) else "needs text for a name":
+            raise ConfigError(f"The task's {label} {problem}.")
+        sources[name] = source
+    return sources
+
+
+def _problem_with(source: Source) -> str | None:
+    dataset = source.dataset
+    if isinstance(dataset, DataLoader):
+        return "is a DataLoader. Give its dataset instead, in a Source if it needs a collate function"
+    if isinstance(dataset, IterableDataset) or not all(
+        hasattr(dataset, m) for m in ("__len__", "__getitem__")
+    ):
+        return (
+            "needs __len__ and __getitem__. An iterable dataset cannot give the same samples at every "
+            "number of workers, nor resume mid-epoch"
+        )
+    if len(dataset) == 0:
+        return "is empty"
+    if not 0 <= source.weight < math.inf:
+        return f"has the weight {source.weight}, which must be 0 or more"
+    if any(size is not None and size < 1 for size in (source.batch_size, source.micro_batch_size)):
+        return "has a batch size below 1"
+    return None
+
+
+def shape_of(source: Source, train: Train) -> SourceShape:
+    batch_size = source.batch_size or train.batch_size
+    micro_batch_size = source.micro_batch_size or train.micro_batch_size or batch_size
+    return SourceShape(len(source.dataset), batch_size, micro_batch_size, source.weight, source.shuffle)
+
+
+class _Fetcher(Dataset[Any]):
+    def __init__(self, sources: Mapping[str, Mapping[str, Source]]) -> None:
+        self._sources = sources
+
+    def __getitem__(self, job: MicroBatch | None) -> Any:
+        if job is None:
+            return None
+        seeds.seed_globals(job.seed)
+        source = self._sources[job.split][job.source]
+        dataset = source.dataset
+        if type(dataset) is TensorDataset and source.collate is None:
+            return [tensor[job.indices] for tensor in dataset.tensors]
+        fetch_many = getattr(dataset, "__getitems__", None)
+        samples = fetch_many(job.indices) if fetch_many else [dataset[index] for index in job.indices]
+        return (source.collate or default_collate)(samples)
+
+
+class _Jobs:
+    """A sampler whose content can be replaced while the loader's processes live on."""
+
+    current: Iterable[MicroBatch | None] = ()
+
+    def __iter__(self) -> Iterator[MicroBatch | None]:
+        return iter(self.current)
+
+
+class Loader:
+    def __init__(
+        self, sources: Mapping[str, Mapping[str, Source]], *, processes: int, prefetch: int, pinned: bool
+    ) -> None:
+        self._fetcher = _Fetcher(sources)
+        self._jobs = _Jobs()
+        self._loader: DataLoader[Any] | None = None
+        if processes:
+            self._loader = DataLoader(
+                self._fetcher,
+                batch_size=None,
+                sampler=self._jobs,
+                collate_fn=lambda batch: batch,
+                num_workers=processes,
+                prefetch_factor=max(2, math.ceil(prefetch / processes)),
+                pin_memory=pinned,
+                persistent_workers=True,
+                multiprocessing_context="fork",
+                worker_init_fn=_ignore_stop_signals,
+                generator=torch.Generator(),
+            )
+            # Forked now, they inherit no group's sockets, which must close when the group is dropped.
+            iter(self._loader)
+
+    def load(self, jobs: Iterable[MicroBatch | None]) -> Iterator[Any]:
+        """The batches, in order. A later call ends the iterator of an earlier one."""
+        if self._loader is None:
+            return map(self._fetch_here, jobs)
+        self._jobs.current = jobs
+        return iter(self._loader)
+
+    def close(self) -> None:
+        if self._loader is not None:
+            self._loader._iterator._shutdown_workers()  # type: ignore[union-attr]
+            self._loader = None
+
+    def _fetch_here(self, job: MicroBatch | None) -> Any:
+        threads = torch.get_num_threads()
+        if threads == 1:
+            return self._fetcher[job]
+        # Loader processes compute on one thread, and sums differ in their last bits by thread count.
+        torch.set_num_threads(1)
+        try:
+            return self._fetcher[job]
+        finally:
+            torch.set_num_threads(threads)
+
+
+def _ignore_stop_signals(_: int) -> None:
+    # Terminals and schedulers signal every process, and the worker still has a step to finish.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_IGN)
+
+
+def to_device(batch: Any, device: torch.device, channels_last: bool) -> Any:
+    if device.type == "cpu" and not channels_last:
+        return batch
+
+    def move(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            layout = torch.channels_last if channels_last and value.ndim == 4 else torch.preserve_format
+            return value.to(device, non_blocking=True, memory_format=layout)
+        if isinstance(value, Mapping):
+            moved = copy.copy(value) if isinstance(value, MutableMapping) else {}
+            moved.update({key: move(item) for key, item in value.items()})
+            return moved
+        if isinstance(value, list | tuple):
+            return getattr(value, "_make", type(value))([move(item) for item in value])
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            names = [field.name for field in dataclasses.fields(value) if field.init]
+            return dataclasses.replace(value, **{name: move(getattr(value, name)) for name in names})
+        return value.to(device) if hasattr(value, "to") else value
+
+    return move(batch)

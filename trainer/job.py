@@ -1,0 +1,73 @@
+"""A task and a spec, checked against each other and turned into step numbers."""
+
+import math
+from typing import Any
+
+from trainer.config import Config
+from trainer.data import Loader, named_sources, shape_of
+from trainer.errors import ConfigError
+from trainer.optim import rate_factor
+from trainer.plan import DataPlan
+from trainer.run.identity import spec_identity
+from trainer.runtime import Runtime
+from trainer.task import Task
+
+
+class Job:
+    """What never changes while a run trains."""
+
+    def __init__(self, task: Task, config: Config, runtime: Runtime) -> None:
+        self.task, self.config, self.runtime = task, config, runtime
+        runtime.place(task)
+        train_sources = named_sources(getattr(task, "train_data", None), "train_data")
+        self.val_sources = named_sources(task.val_data, "val_data")
+        shapes = {
+            name: shape_of(source, config.train) for name, source in train_sources.items() if source.weight
+        }
+        if not shapes:
+            raise ConfigError(f"{type(task).__name__}.__init__ must set self.train_data to a dataset.")
+        if type(task).loss is Task.loss:
+            raise ConfigError(f"{type(task).__name__} must define loss(self, batch, source).")
+        if config.validation.best and not self.val_sources:
+            raise ConfigError(f"validation.best is set, but {type(task).__name__} has no val_data.")
+        self.plan = DataPlan(shapes, config.train.seed)
+        self.total_steps = self.plan.steps_in(config.train.duration)
+        warmup, early_stop = config.train.schedule.warmup, config.validation.early_stop
+        self._warmup_steps = self.plan.steps_in(warmup) if warmup else 0
+        earliest = early_stop and early_stop.min_duration
+        self.earliest_stop = self.plan.steps_in(earliest) if earliest else 0
+        self.counts_itself = type(task).count is not Task.count
+
+        on_gpu = runtime.device.type == "cuda"
+        processes = config.train.loader_workers
+        if processes is None:
+            # On CPUs, loader processes would only take cores from the model.
+            processes = min(4, max(1, runtime.cores - 1)) if on_gpu else 0
+        # A task that counts needs all of a worker's micro-batches before the step's first backward pass.
+        per_step = max(math.ceil(shape.batch_size / shape.micro_batch_size) for shape in shapes.values())
+        fewest_workers = config.resources.nodes.min * config.resources.workers_per_node
+        prefetch = math.ceil(per_step / fewest_workers) if self.counts_itself else 0
+        sources = {"train": train_sources, "val": self.val_sources}
+        self.loader = Loader(sources, processes=processes, prefetch=prefetch, pinned=on_gpu)
+
+    def rate_factor(self, step: int) -> float:
+        return rate_factor(self.config.train.schedule, step, self._warmup_steps, self.total_steps)
+
+    def count(self, batch: Any, source: str, samples: int) -> float:
+        if not self.counts_itself:
+            return samples
+        count = float(self.task.count(batch, source))
+        if not 0 <= count < math.inf:
+            raise ConfigError(f"count() returned {count}, which must be 0 or more.")
+        return count
+
+    def identity(self) -> dict[str, Any]:
+        facts = spec_identity(self.config)
+        for name, shape in self.plan.sources.items():
+            label = "train_data" if len(self.plan.sources) == 1 else f"train_data['{name}']"
+            facts[f"the length of {label}"] = shape.length
+            facts[f"the batch size of {label}"] = shape.batch_size
+            facts[f"the micro-batch size of {label}"] = shape.micro_batch_size
+            facts[f"the weight of {label}"] = float(shape.weight)
+            facts[f"the shuffling of {label}"] = bool(shape.shuffle)
+        return facts

@@ -1,0 +1,214 @@
+"""The training loop. It outlives its groups: after `GroupBroken`, call `train` again with the next one."""
+
+import contextlib
+import enum
+import time
+
+from trainer.checkpoint.catalog import Catalog, Manifest
+from trainer.checkpoint.saver import Saver
+from trainer.checkpoint.upload import Destination
+from trainer.errors import FatalError, NonFiniteError
+from trainer.group import Group, GroupBroken
+from trainer.job import Job
+from trainer.reporter import Reporter
+from trainer.run.folder import Submission
+from trainer.run.journal import EventLog, finite_or_none
+from trainer.run.publisher import Publisher
+from trainer.run.records import State
+from trainer.state import TrainState
+from trainer.step import Stepper
+from trainer.sync import Synchronizer
+from trainer.tally import Votes
+from trainer.validation import validate
+from trainer.vitals import Stop, Vitals
+
+
+class Exit(enum.Enum):
+    """Why `train` returned. It is the same on every worker, but for the last two."""
+
+    SUCCEEDED = enum.auto()
+    CANCELLED = enum.auto()
+    PREEMPTED = enum.auto()
+    NEWCOMERS = enum.auto()
+    """Others are waiting to join."""
+    LEAVING = enum.auto()
+    """This worker was asked to go, and the others carry on."""
+    OTHERS_LEAVING = enum.auto()
+
+
+class Trainer:
+    def __init__(self, submission: Submission, job: Job, vitals: Vitals, publisher: Publisher) -> None:
+        run, config = submission.run, job.config
+        self.job, self._vitals = job, vitals
+        self.events = EventLog(publisher)
+        self.state = TrainState(job.task, config, job.runtime)
+        destination = Destination(run, Catalog(run.storage), self.events, config.checkpoint.keep)
+        # History first, so that a resume from the checkpoint leaves no gap in it.
+        self._saver = Saver(destination, config.checkpoint, before_commit=publisher.flush)
+        self.reporter = Reporter(submission, job, self.state, self._saver, publisher, self.events)
+        self._stepper = Stepper(job, self.state, vitals)
+        self._synchronizer = Synchronizer(run, job, self.state, self._saver, self.reporter, vitals)
+        self._group = Group()
+        self._short_of_nodes_since: float | None = None
+        self._voted_to_leave = False
+
+    @property
+    def has_state(self) -> bool:
+        return self._synchronizer.lineage > 0
+
+    def train(self, group: Group) -> Exit:
+        self._group = group
+        self._vitals.generation, self._vitals.rank = group.generation, group.rank
+        try:
+            self._synchronizer.sync(group)
+            self._stepper.attach(group)
+            return self._loop(group)
+        except NonFiniteError:
+            # Every worker is here, and the snapshot in flight is the last good state.
+            with contextlib.suppress(GroupBroken):
+                self._await_commit()
+            raise
+        finally:
+            self._saver.abandon()
+            self.reporter.detach()
+
+    def save_alone(self, generation: int) -> None:
+        """For a survivor whose engine will not give it another group."""
+        self._group = Group(generation=generation, device=self._group.device)
+        self._synchronizer.sync(self._group)
+        self._save_now()
+
+    def _loop(self, group: Group) -> Exit:
+        votes = self._poll()
+        while True:
+            if self._validation_due() and not (votes.leaving or votes.cancelled):
+                self._validate()
+                votes = self._poll()
+                continue
+            if self._finished():
+                return self._end("succeeded", Exit.SUCCEEDED)
+            if votes.cancelled:
+                return self._end("cancelled", Exit.CANCELLED)
+            if votes.leaving == group.size or (votes.leaving and not group.elastic):
+                return self._end("preempted", Exit.PREEMPTED)
+            if votes.leaving:
+                return Exit.LEAVING if self._voted_to_leave else Exit.OTHERS_LEAVING
+            if votes.newcomers and not votes.saving:
+                return Exit.NEWCOMERS
+            self._save_if_due(votes)
+            if not group.enough:
+                votes = self._wait_for_nodes()
+                continue
+            self._short_of_nodes_since = None
+            result = self._stepper.step(self._votes)
+            votes = self._observe(result.votes)
+            self.reporter.stepped(result)
+
+    def _over(self) -> bool:
+        return self.state.step >= self.job.total_steps or self.state.board.stopped_early
+
+    def _finished(self) -> bool:
+        return self._over() and not self._validation_due()
+
+    def _validation_due(self) -> bool:
+        step, settings = self.state.step, self.job.config.validation
+        if not self.job.val_sources or self.state.board.validated_step == step:
+            return False
+        return self._over() or self.job.plan.is_due(step, settings.every) or (step == 0 and settings.at_start)
+
+    def _validate(self) -> None:
+        step, board, settings = self.state.step, self.state.board, self.job.config.validation
+        self._vitals.step = step
+        self._stepper.release_loader()
+        if validated := validate(self.job, self._group, self._vitals):
+            board.add_scores(step, validated.scores, settings.best)
+            if settings.early_stop and self.job.earliest_stop <= step < self.job.total_steps:
+                board.stopped_early = board.validations_without_gain >= settings.early_stop.patience
+            self.reporter.validated(validated)
+
+    def _save_if_due(self, votes: Votes) -> None:
+        saver, step, settings = self._saver, self.state.step, self.job.config.checkpoint
+        if saver.has(self.state.version):
+            saver.owed = False
+        elif self._is_permanent() or step in self.state.board.best_steps().values() or not self._group.enough:
+            self._snapshot(votes)
+        elif saver.owed or votes.save_timer_rang or self.job.plan.is_due(step, settings.every):
+            # While the store is busy, routine saves merge into the next one.
+            saver.owed = True
+            if not saver.in_flight:
+                self._snapshot(votes)
+
+    def _snapshot(self, votes: Votes) -> None:
+        state, best = self.state, self.state.board.best_steps()
+        if self._saver.in_flight:
+            earlier = self._saver.in_flight[0]
+            if earlier.permanent or earlier.step in best.values() or votes.save_overdue:
+                self._await_commit()
+        draft = Manifest(
+            generation=self._group.generation,
+            step=state.step,
+            serial=0,
+            time=time.time(),
+            permanent=self._is_permanent(),
+            best=best,
+            validation=finite_or_none(state.board.scores) if state.board.validated_step == state.step else {},
+            identity=self.job.identity(),
+            objects=(),
+        )
+        self._vitals.expect(self.job.config.recovery.slow_timeout)
+        self._saver.save(self._group, state.state_dict(), draft, state.version)
+
+    def _is_permanent(self) -> bool:
+        return self.job.plan.is_due(self.state.step, self.job.config.checkpoint.permanent_every)
+
+    def _save_now(self) -> None:
+        votes = self._poll()
+        if not self._saver.has(self.state.version):
+            self._snapshot(votes)
+        self._await_commit()
+
+    def _await_commit(self) -> None:
+        pause = 0.002
+        while self._poll().saving:
+            time.sleep(pause := min(1.5 * pause, 0.1))
+
+    def _end(self, state: State, exit: Exit) -> Exit:
+        self.reporter.activity = "stopping"
+        self._save_now()
+        self.reporter.conclude(state)
+        # Nobody goes before the end is recorded, so a survivor can still do it if rank 0 dies.
+        self._poll()
+        return exit
+
+    def _wait_for_nodes(self) -> Votes:
+        now, patience = time.monotonic(), self.job.config.recovery.min_nodes_timeout
+        self._short_of_nodes_since = self._short_of_nodes_since or now
+        if now - self._short_of_nodes_since > patience and not self._saver.in_flight:
+            raise FatalError(
+                f"Fewer than the minimum of {self.job.config.resources.nodes.min} nodes were left for "
+                f"{patience:.0f} s (recovery.min_nodes_timeout). The run is saved; submit it again to resume."
+            )
+        time.sleep(0.05)
+        return self._poll()
+
+    def _votes(self) -> Votes:
+        stop, saver = self._vitals.stop, self._saver
+        self._voted_to_leave = stop == Stop.LEAVE
+        return Votes(
+            leaving=self._voted_to_leave,
+            cancelled=stop == Stop.CANCEL,
+            newcomers=self._group.newcomers.is_set(),
+            save_timer_rang=saver.timer_rang,
+            saving=saver.busy,
+            save_overdue=saver.overdue,
+            unwritten_rows=self.reporter.unwritten_count,
+        )
+
+    def _poll(self) -> Votes:
+        self._vitals.wait_for_others()
+        return self._observe(Votes(*self._group.sum(self._votes())))
+
+    def _observe(self, votes: Votes) -> Votes:
+        self._saver.observe(bool(votes.saving))
+        self.reporter.observe(int(votes.unwritten_rows))
+        return votes

@@ -1,0 +1,71 @@
+"""Work on a stored checkpoint that needs torch. The launcher runs it as a process of its own."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+from trainer.checkpoint.catalog import Catalog, Manifest
+from trainer.checkpoint.restore import read_state
+from trainer.checkpoint.weights import export
+from trainer.config import Config
+from trainer.errors import ConfigError, FatalError
+from trainer.group import Group
+from trainer.job import Job
+from trainer.loading import build_task
+from trainer.run.identity import refuse_changes
+from trainer.run.journal import finite_or_none
+from trainer.runtime import set_up_process
+from trainer.state import load_task_state, load_weights, shapes_of
+from trainer.storage import StorageError, open_storage
+from trainer.validation import validate
+from trainer.vitals import Vitals
+
+
+def evaluate(config: Config, catalog: Catalog, manifest: Manifest) -> dict[str, float]:
+    """The scores that validation gives at the checkpoint, on this machine's first GPU or its CPUs."""
+    resources = config.resources.model_copy(
+        update={"gpus": min(config.resources.gpus, torch.cuda.device_count())}
+    )
+    config = config.model_copy(update={"resources": resources})
+    runtime = set_up_process(config, local_rank=0, workers_on_host=1)
+    job = Job(build_task(config), config, runtime)
+    try:
+        if not job.val_sources:
+            raise ConfigError("The task has no val_data to evaluate on.")
+        saved = read_state(catalog, manifest)
+        refuse_changes(shapes_of(saved["model"]), shapes_of(job.task.model.state_dict()))
+        load_weights(job.task.model, saved["model"])
+        load_task_state(job.task, saved["task"])
+        validated = validate(job, Group(device=runtime.device), Vitals())
+        assert validated
+        return validated.scores
+    finally:
+        job.loader.close()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("action", choices=("evaluate", "export"))
+    parser.add_argument("run")
+    parser.add_argument("checkpoint")
+    parser.add_argument("output", type=Path)
+    arguments = parser.parse_args()
+    try:
+        catalog = Catalog(open_storage(arguments.run))
+        manifest = catalog.select(arguments.checkpoint)
+        if arguments.action == "export":
+            export(catalog, manifest, arguments.output)
+        else:
+            scores = evaluate(Config.model_validate_json(sys.stdin.read()), catalog, manifest)
+            arguments.output.write_text(json.dumps(finite_or_none(scores)))
+    except (FatalError, StorageError) as error:
+        print(error, file=sys.stderr)
+        return 2 if isinstance(error, ConfigError) else 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

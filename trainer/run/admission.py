@@ -1,0 +1,66 @@
+"""Decides what a new submission of a run would be, before anything is written."""
+
+import os
+from typing import Any, TypeVar
+
+from trainer.checkpoint.catalog import Catalog
+from trainer.config import Config
+from trainer.run.folder import RunFolder, Submission
+from trainer.run.identity import refuse_changes, settle_micro_batch, spec_identity
+from trainer.run.records import Failure, Outcome, Submitted
+
+C = TypeVar("C", bound=Config)
+
+VANISHED = Failure(kind="lost", message="All its processes are gone, and none recorded why.")
+
+
+def resolve(config: C, run: RunFolder | None, most_workers: int) -> C:
+    """Fixes the micro-batch size, and refuses what contradicts the run's checkpoints."""
+    saved: dict[str, Any] | None = None
+    if run and (manifest := Catalog(run.storage).newest()):
+        saved = manifest.identity
+    size = settle_micro_batch(config, saved, most_workers)
+    config = config.model_copy(update={"train": config.train.model_copy(update={"micro_batch_size": size})})
+    if saved:
+        now = spec_identity(config)
+        refuse_changes({name: saved.get(name, value) for name, value in now.items()}, now)
+    return config
+
+
+def is_finished(previous: Submission, config: Config) -> bool:
+    """Whether the run has succeeded, and `config` is known to ask for nothing more."""
+    outcome = previous.outcome()
+    if not outcome or outcome.state != "succeeded":
+        return False
+    if outcome.progress and outcome.progress.stopped_early:
+        return True
+    done, asked = previous.config.train.duration, config.train.duration
+    return asked.unit == done.unit and asked.amount <= done.amount
+
+
+def next_record(
+    previous: Submission | None, config: Config, scheduler: str, workdir: os.PathLike[str]
+) -> Submitted:
+    number = previous.number + 1 if previous else 1
+    return Submitted(number=number, scheduler=scheduler, spec=config.stored(), workdir=os.fspath(workdir))
+
+
+def admit(run: RunFolder, previous: Submission | None, record: Submitted) -> Submission:
+    """Adds the submission. The one before gets an outcome, which also ends any straggler of it."""
+    submission = run.add_submission(record)
+    if previous:
+        previous.end(abandoned_outcome(previous))
+    return submission
+
+
+def abandoned_outcome(submission: Submission, reason: Failure | None = None) -> Outcome:
+    """What became of a submission whose processes are gone and left no outcome."""
+    progress = submission.progress()
+    if submission.requests().cancel:
+        return Outcome(state="cancelled", progress=progress)
+    if progress and progress.activity == "preempted":
+        return Outcome(state="preempted", progress=progress)
+    # A crash that the run has since got past is not what ended it.
+    reached = progress.step if progress else 0
+    crashes = (failure for failure in submission.failures() if (failure.step or 0) >= reached)
+    return Outcome(state="failed", error=next(crashes, reason or VANISHED), progress=progress)

@@ -1,0 +1,112 @@
+"""The small JSON documents in a run's folder."""
+
+import time
+import uuid
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+FORMAT = 1
+"""The version of the run folder and of its checkpoints."""
+
+State = Literal["pending", "running", "succeeded", "failed", "cancelled", "preempted"]
+Activity = Literal["training", "waiting for nodes", "stopping", "preempted"]
+Scores = dict[str, float | None]
+"""A score that is not finite is None, since JSON has no NaN."""
+
+
+class Record(BaseModel):
+    """Unknown keys are ignored, so that adding one needs no new format."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    def encode(self) -> bytes:
+        return self.model_dump_json().encode()
+
+    def replace(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+
+class Versioned(Record):
+    format: int = FORMAT
+
+
+class Submitted(Versioned):
+    """One `launcher submit`. Writing it with put-if-absent is what admits only one of two at once."""
+
+    number: int
+    scheduler: str
+    spec: dict[str, Any]
+    """Resolved, and without secrets."""
+    workdir: str
+    """The spec's folder, where the task runs."""
+    time: float = Field(default_factory=time.time)
+
+
+class Claim(Record):
+    """Opens a generation."""
+
+    submission: int
+    token: str = Field(default_factory=lambda: uuid.uuid4().hex)
+    """Tells two claimants apart."""
+
+
+class Failure(Record):
+    kind: Literal["exception", "signal", "oom", "hang", "fatal", "config", "lost"]
+    message: str
+    traceback: str | None = None
+    host: str | None = None
+    node: str | None = None
+    rank: int | None = None
+    step: int | None = None
+    """The step in flight."""
+    incident: str = ""
+    """Shared by workers that failed together, which the budget counts once."""
+    time: float = Field(default_factory=time.time)
+
+    def __str__(self) -> str:
+        places = {"rank": self.rank, "host": self.host, "step": self.step}
+        where = ", ".join(f"{name} {value}" for name, value in places.items() if value is not None)
+        return f"{self.message} ({where})" if where and self.kind != "config" else self.message
+
+
+class BestScore(Record):
+    value: float
+    step: int
+
+
+class Progress(Record):
+    """How far the run is. The leader rewrites it about once a second."""
+
+    activity: Activity = "training"
+    step: int = 0
+    total_steps: int | None = None
+    samples: int = 0
+    world_size: int = 0
+    generation: int = 0
+    loss: float | None = None
+    samples_per_second: float | None = None
+    seconds_left: float | None = None
+    validation: Scores = {}
+    best: dict[str, BestScore] = {}
+    stopped_early: bool = False
+    checkpoint_step: int | None = None
+    checkpoint_time: float | None = None
+    storage_error: str | None = None
+    time: float = Field(default_factory=time.time)
+
+
+class Outcome(Record):
+    """How a submission ended. The first one written stands."""
+
+    state: State
+    error: Failure | None = None
+    progress: Progress | None = None
+    time: float = Field(default_factory=time.time)
+
+
+class Requests(Record):
+    """What the user has asked of a live submission."""
+
+    cancel: bool = False
+    nodes: int | None = None

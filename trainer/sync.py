@@ -1,0 +1,83 @@
+"""Brings a new group to one state: the newest among its members, else the newest intact checkpoint."""
+
+from typing import Any
+
+from trainer.checkpoint import shards
+from trainer.checkpoint.restore import restore_newest
+from trainer.checkpoint.saver import Saver
+from trainer.checkpoint.weights import start_from
+from trainer.group import Group
+from trainer.job import Job
+from trainer.reporter import Reporter
+from trainer.run.folder import RunFolder
+from trainer.run.identity import refuse_changes
+from trainer.state import TrainState
+from trainer.vitals import Vitals
+
+
+class Synchronizer:
+    def __init__(
+        self, run: RunFolder, job: Job, state: TrainState, saver: Saver, reporter: Reporter, vitals: Vitals
+    ) -> None:
+        self._run, self._job, self._state = run, job, state
+        self._saver, self._reporter, self._vitals = saver, reporter, vitals
+        self.lineage = 0
+        """The last generation whose state this worker had; 0 while it has none."""
+
+    def sync(self, group: Group) -> None:
+        self._vitals.wait_for_others()
+        members = group.gather(
+            {
+                # Equal steps of different groups may differ in rounding, so the lineage counts too.
+                "version": (*self._state.version, self.lineage) if self.lineage else (),
+                "identity": self._job.identity(),
+                "saver": self._saver.standing(),
+                "rows": self._reporter.unwritten_rows(),
+            }
+        )
+        versions = [member["version"] for member in members]
+        source = versions.index(max(versions))
+        refuse_changes(members[source]["identity"], self._job.identity())
+        self._reporter.attach(group, members[source]["rows"])
+        if not versions[source]:
+            self._start_cold(group)
+        elif len(set(versions)) > 1:
+            self._hand_over(group, source, needed=versions[group.rank] != versions[source])
+        if versions[source]:
+            self._saver.regroup(group, [member["saver"] for member in members])
+        self.lineage = group.generation
+
+    def _start_cold(self, group: Group) -> None:
+        config, events = self._job.config, self._reporter.events
+        if restored := restore_newest(self._run, group, events):
+            manifest, saved = restored
+            refuse_changes(manifest.identity, self._job.identity())
+            self._load(saved)
+            self._saver.committed, self._saver.committed_at = self._state.version, manifest.time
+            if group.rank == 0:
+                events.record(
+                    "restored", f"Resuming from the checkpoint of step {manifest.step}", step=manifest.step
+                )
+        else:
+            if config.train.init_from and group.rank == 0:
+                start_from(self._job.task.model, config.train.init_from, config.s3)
+            # Equal seeds give equal weights, unless the task draws them from somewhere else.
+            self._hand_over(group, source=0, needed=group.rank != 0)
+        self._reporter.rewind()
+
+    def _hand_over(self, group: Group, source: int, needed: bool) -> None:
+        if group.size == 1:
+            return
+        pieces = shards.split(self._state.state_dict()) if group.rank == source else []
+        received = []
+        for index, size in enumerate(group.gather([piece.size for piece in pieces])[source]):
+            buffer = group.broadcast_bytes(pieces[index].pack() if pieces else None, size, source)
+            if needed:
+                received.append(buffer)
+        if needed:
+            self._load(shards.join(received))
+
+    def _load(self, saved: Any) -> None:
+        self._vitals.expect(self._job.config.recovery.slow_timeout)
+        self._state.load_state_dict(saved)
+        self._vitals.wait_for_others()
