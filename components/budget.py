@@ -1,0 +1,28 @@
+"""How many crashes a run is forgiven. Every agent reads the same records, so the count is the whole run's."""
+
+from collections.abc import Iterable
+
+from trainer.run.records import Failure
+
+REAL_PROGRESS_STEPS = 10
+"""How far past its furthest crash a run must get for its record to be cleared."""
+LONGEST_BACKOFF_SECONDS = 30.0
+
+
+def streak(failures: Iterable[Failure]) -> list[Failure]:
+    """The first failure of each incident since the last real progress. Its head is the root cause."""
+    incidents: dict[str, Failure] = {}
+    furthest = 0
+    for failure in failures:
+        step = failure.step or 0
+        if step >= furthest + REAL_PROGRESS_STEPS:
+            incidents = {}
+        furthest = max(furthest, step)
+        incidents.setdefault(failure.incident, failure)
+    return list(incidents.values())
+
+
+def backoff_seconds(crashes_in_a_row: int) -> float:
+    if crashes_in_a_row <= 1:
+        return 0.0
+    return float(min(0.5 * 2 ** min(crashes_in_a_row - 2, 10), LONGEST_BACKOFF_SECONDS))

@@ -1,0 +1,30 @@
+"""A node's output, on its way to the run's folder and to the scheduler's own log."""
+
+import contextlib
+import os
+import time
+
+from trainer.config.credentials import is_secret_variable
+from trainer.run.journal import Journal
+from trainer.run.publisher import Publisher
+
+_SHORTEST_SECRET = 8
+"""Masking shorter values, such as `true`, would garble ordinary text."""
+
+
+class NodeLog:
+    def __init__(self, publisher: Publisher, submission: int, node_id: str) -> None:
+        self._journal = Journal(publisher, f"logs/{submission:06d}/{node_id}")
+        secrets = (value for name, value in os.environ.items() if is_secret_variable(name, value))
+        self._secrets = [value for value in secrets if len(value) >= _SHORTEST_SECRET]
+
+    def write(self, source: str, text: str) -> None:
+        text = self.masked(text)
+        self._journal.append({"time": time.time(), "source": source, "text": text})
+        with contextlib.suppress(OSError, ValueError):
+            print(f"[{source}] {text}", flush=True)
+
+    def masked(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, "***")
+        return text

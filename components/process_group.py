@@ -1,0 +1,110 @@
+"""A gloo or NCCL backend for one generation, made and dropped so that neither can block a survivor."""
+
+import contextlib
+import os
+import threading
+from concurrent.futures import Future
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from components.network import interface_of
+from components.rendezvous.generation import Generation
+from trainer.group import Group, GroupBroken
+
+CONNECT_TIMEOUT = timedelta(seconds=60)
+
+
+def connect(generation: Generation, device: torch.device, collective_timeout: float) -> Group:
+    assert generation.roster and generation.rank is not None
+    group = Group(
+        rank=generation.rank,
+        size=len(generation.roster.members),
+        generation=generation.number,
+        device=device,
+        elastic=True,
+        enough=len(generation.roster.nodes) >= generation.context.rules.min_nodes,
+        broken=generation.ended,
+        newcomers=generation.newcomers,
+    )
+    if group.size == 1:
+        return group
+    made: Future[Any] = Future()
+
+    def make() -> None:
+        try:
+            store = dist.PrefixStore("group", generation.connect())
+            build = _nccl if device.type == "cuda" else _gloo
+            made.set_result(
+                build(store, group, own_address(generation), timedelta(seconds=collective_timeout))
+            )
+        except RuntimeError as error:
+            made.set_exception(GroupBroken(str(error).partition("\n")[0]))
+        except Exception as error:
+            made.set_exception(error)
+
+    # Connecting blocks until its timeout if a member dies meanwhile.
+    threading.Thread(target=make, name="connect", daemon=True).start()
+    while not generation.ended.is_set():
+        with contextlib.suppress(TimeoutError):
+            group.backend = made.result(timeout=0.02)
+            return group
+    raise GroupBroken
+
+
+def drop(group: Group) -> None:
+    """Closing its sockets fails the collectives that other survivors have pending, and so on around."""
+    remains = [group.backend, *group.pending]
+    group.backend, group.pending = None, []
+    if group.device.type == "cuda":
+        # The abort thread ends the stuck kernels. If it cannot, this hangs and the agent steps in.
+        group.broken.wait()
+        torch.cuda.synchronize(group.device)
+    # gloo's destructor waits for the collectives in flight.
+    threading.Thread(target=remains.clear, name="drop-group", daemon=True).start()
+
+
+def own_address(generation: Generation) -> str:
+    """This node's address on the way to another node of the group."""
+    assert generation.roster
+    own, network = generation.context.node, generation.context.network
+    others = [node for node in generation.roster.nodes.values() if node.addresses != own.addresses]
+    route = network.route(others[0]) if others and len(own.addresses) > 1 else None
+    return route[1] if route and route[1] in own.addresses else own.addresses[0]
+
+
+def _gloo(store: dist.Store, group: Group, address: str, timeout: timedelta) -> Any:
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname=address)]
+    options._timeout = CONNECT_TIMEOUT
+    backend = gloo(store, group.rank, group.size, options)
+    backend._set_default_timeout(timeout)
+    return backend
+
+
+def _nccl(store: dist.Store, group: Group, address: str, timeout: timedelta) -> Any:
+    if interface := interface_of(address):
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+    # Otherwise torch's watchdog ends the process at the first error, and with it the state.
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+    os.environ["TORCH_NCCL_ENABLE_MONITORING"] = "0"
+    torch.cuda.set_device(group.device)
+    nccl: Any = dist.ProcessGroupNCCL
+    options = nccl.Options()
+    options._timeout = timeout
+    options.config.blocking = 0  # Only a non-blocking communicator can be aborted while it connects.
+    options.group_name = f"generation-{group.generation}"
+    options.global_ranks_in_group = list(range(group.size))
+    backend = nccl(store, group.rank, group.size, options)
+
+    def abort_when_broken() -> None:
+        # From a thread, because the training thread may be waiting for a device that a collective holds.
+        group.broken.wait()
+        backend.abort()
+
+    threading.Thread(target=abort_when_broken, name="nccl-abort", daemon=True).start()
+    backend.eager_connect_single_device(group.device)
+    return backend

@@ -1,0 +1,79 @@
+"""The extra duties of the member that claimed a generation: its store, its roster and its lease."""
+
+import contextlib
+import itertools
+import socket
+import threading
+import time
+
+from torch.distributed import TCPStore
+
+from components.rendezvous.generation import Generation
+from components.rendezvous.messages import Lease, Member, Verdict, lease_key, may_close, parse_members, seat
+from trainer.storage import StorageError
+from trainer.storage.parallel import parallel_map
+
+_LINGER_SECONDS = 1.0
+"""How long an ended generation's store stays up, for members to read the verdict."""
+
+
+class Coordinator:
+    def __init__(self, generation: Generation, listener: socket.socket) -> None:
+        self._generation, self._context = generation, generation.context
+        self._size: int | None = None
+        address, port = self._context.node.addresses[0], listener.getsockname()[1]
+        # A socket of our own, since the store's would listen on every interface.
+        store = TCPStore(
+            address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        threading.Thread(target=self._serve, args=(store,), name="coordinator", daemon=True).start()
+        threading.Thread(target=self._renew_lease, name="lease", daemon=True).start()
+
+    def _serve(self, store: TCPStore) -> None:
+        generation = self._generation
+        if joined := self._await_members(store):
+            roster = seat(joined, self._context.rules)
+            self._size = len(roster.members)
+            store.set("roster", roster.model_dump_json())
+        generation.ended.wait()
+        store.compare_set("verdict", "", generation.verdict.model_dump_json())
+        time.sleep(_LINGER_SECONDS)
+
+    def _await_members(self, store: TCPStore) -> list[Member] | None:
+        invitation, rules = self._generation.invitation, self._context.rules
+        missing = {member.id: member for member in invitation.expected}
+        joined: list[Member] = []
+        heard, last_arrival, pause = b"", time.monotonic(), 0.002
+        store.append("joined", "")
+        while not self._generation.ended.wait(pause := min(1.2 * pause, 0.05)):
+            if news := store.get("joined")[len(heard) :]:
+                joined += [member for member in parse_members(news) if member.id not in invitation.barred]
+                heard, last_arrival = heard + news, time.monotonic()
+            for member in joined:
+                missing.pop(member.id, None)
+            missing = self._still_alive(missing)
+            if not missing and may_close(joined, rules, time.monotonic() - last_arrival):
+                return joined
+        return None
+
+    def _still_alive(self, members: dict[str, Member]) -> dict[str, Member]:
+        """One probe decides. Leaving out a living member by mistake costs only its joining later."""
+        nodes = list({member.node for member in members.values()})
+        answers = parallel_map(self._context.network.living, nodes, threads=64)
+        living = {member_id for answer in answers for member_id in answer or ()}
+        return {member_id: member for member_id, member in members.items() if member_id in living}
+
+    def _renew_lease(self) -> None:
+        generation, run = self._generation, self._context.run
+        for renewal in itertools.count():
+            with contextlib.suppress(StorageError):
+                lease = Lease(renewal=renewal, size=self._size).encode()
+                run.storage.write(lease_key(generation.number), lease, durable=False)
+                if run.superseded(generation.number):
+                    generation.end(
+                        Verdict(cause="silent", detail="the others have gone on without this node")
+                    )
+                elif renewal == 0:
+                    run.storage.delete([lease_key(generation.number - 1)])
+            if generation.ended.wait(self._context.rules.probe_seconds):
+                return

@@ -1,0 +1,212 @@
+"""One member's part in one generation: signing in, watching the others, and learning that it has ended.
+
+A call to a frozen c10d store never returns, so each is made in a daemon thread that nobody waits for.
+"""
+
+import contextlib
+import itertools
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+
+from torch.distributed import TCPStore
+
+from components.network import Network, Node
+from components.rendezvous.messages import (
+    MISSES,
+    Invitation,
+    Lease,
+    Member,
+    Roster,
+    Rules,
+    Verdict,
+    admissible,
+    complete_nodes,
+    lease_key,
+    parse_members,
+)
+from trainer.run.folder import DamagedRecord, RunFolder, read_record
+from trainer.storage import StorageError
+
+_FOREVER = timedelta(days=20)  # About the most that fits the store's 32-bit milliseconds.
+
+
+@dataclass
+class Context:
+    """What a member keeps from one generation to the next."""
+
+    run: RunFolder
+    rules: Rules
+    node: Node
+    network: Network
+    report: Callable[[str, str], None]
+    """Takes an event's kind and message."""
+    last_size: int = 0
+    coordinator_misses: Counter[str] = field(default_factory=Counter)
+    taken_for_dead: set[str] = field(default_factory=set)
+
+
+class Generation:
+    def __init__(self, context: Context, number: int, invitation: Invitation, member: Member) -> None:
+        assert invitation.coordinator
+        self.context, self.number, self.invitation, self._member = context, number, invitation, member
+        self._coordinator = invitation.coordinator
+        self.roster: Roster | None = None
+        self.rank: int | None = None
+        self.joining: tuple[Member, ...] = ()
+        self.verdict = Verdict(cause="lost")
+        self.decided, self.ended, self.newcomers = threading.Event(), threading.Event(), threading.Event()
+        self.unreachable = False
+        self._reached = threading.Event()
+        self._lock = threading.Lock()
+        self._in_background(self._watch_coordinator)
+        self._in_background(self._attend)
+
+    def connect(self) -> TCPStore:
+        """A connection of its own for the caller, since a waiting call blocks all others on one."""
+        route = self.context.network.route(self._coordinator.node)
+        if route is None or self.ended.is_set():
+            raise RuntimeError("the coordinator is gone")
+        timeout = timedelta(seconds=self.context.rules.heartbeat_timeout)
+        store = TCPStore(route[0], self.invitation.port, timeout=timeout, wait_for_workers=False)
+        store.set_timeout(_FOREVER)
+        return store
+
+    def propose(self, verdict: Verdict) -> None:
+        """Ends the generation through its store. So a member that is cut off cannot end it for the rest."""
+        with self._lock:
+            if self.ended.is_set():
+                return
+            self.verdict = verdict
+        self._in_background(lambda: self._store.compare_set("verdict", "", verdict.model_dump_json()))
+
+    def end(self, verdict: Verdict | None = None) -> None:
+        with self._lock:
+            if not self.ended.is_set():
+                self.verdict = verdict or self.verdict
+                self.ended.set()
+                self.decided.set()
+
+    def _in_background(self, duty: Callable[[], object]) -> None:
+        def run() -> None:
+            try:
+                duty()
+            except RuntimeError:  # The store has closed.
+                self.end()
+
+        threading.Thread(target=run, name=f"generation-{self.number}", daemon=True).start()
+
+    def _attend(self) -> None:
+        while not self._reached.wait(0.1):
+            if self.ended.is_set():
+                return
+        waiting, self._store = self.connect(), self.connect()
+        waiting.append("joined", self._member.model_dump_json() + "\n")
+        self.roster = roster = Roster.model_validate_json(waiting.get("roster"))
+        self.rank = rank = roster.rank_of(self._member.id)
+        self.decided.set()
+        if rank is None:
+            self._in_background(lambda: self._ask_to_join(roster))
+        elif others := [*roster.members[rank + 1 :], *roster.members[:rank]]:
+            self._in_background(lambda: self._watch(others[:1]))
+            # Slowly all the others too, to find a link that is cut between just two nodes.
+            self._in_background(lambda: self._watch(others[1:]))
+        if rank == 0:
+            self._in_background(lambda: self._look_for_newcomers(roster))
+        self.end(Verdict.model_validate_json(waiting.get("verdict")))
+
+    def _ask_to_join(self, roster: Roster) -> None:
+        """Only once every member is within reach, or its joining would just break the group."""
+        for node in roster.nodes.values():
+            for misses in itertools.count(1):
+                if self.ended.is_set() or self.context.network.living(node) is not None:
+                    break
+                if misses == MISSES:
+                    self._report_unreachable(node)
+        self._store.append("waiting", self._member.model_dump_json() + "\n")
+
+    def _look_for_newcomers(self, roster: Roster) -> None:
+        rules, network = self.context.rules, self.context.network
+        first_seen: dict[str, float] = {}
+        dead: set[str] = set()
+        while not self.ended.wait(0.05):
+            if not self._store.check(["waiting"]):
+                continue
+            waiting = [
+                member for member in parse_members(self._store.get("waiting")) if member.id not in dead
+            ]
+            welcome = admissible(roster, waiting, rules)
+            dead.update(
+                m.id for m in welcome if m.id not in first_seen and m.id not in (network.living(m.node) or ())
+            )
+            # A node's workers get ready one by one, and should cost the others one pause, not one each.
+            complete, now = complete_nodes([*roster.members, *welcome]), time.monotonic()
+            self.joining = tuple(
+                member
+                for member in welcome
+                if member.id not in dead
+                if now - first_seen.setdefault(member.id, now) >= rules.join_window
+                or member.node.id in complete
+            )
+            if self.joining:
+                self.newcomers.set()
+
+    def _watch(self, members: Sequence[Member]) -> None:
+        for member in itertools.cycle(members):
+            if self.ended.wait(self.context.rules.probe_seconds / 2):
+                return None
+            answers = (
+                self.context.network.living(member.node) for _ in range(MISSES) if not self.ended.is_set()
+            )
+            living = next((answer for answer in answers if answer is not None), None)
+            if living is None:
+                return self.propose(self._silence_of(member.node))
+            if member.id not in living:
+                return self.propose(Verdict(cause="lost", gone=(member.id,)))
+        return None
+
+    def _watch_coordinator(self) -> None:
+        context, coordinator = self.context, self._coordinator
+        misses, lease, unrenewed = context.coordinator_misses, None, 0
+        while not self.ended.is_set():
+            living = context.network.living(coordinator.node)
+            if living is not None and coordinator.id in living:
+                misses[coordinator.id], unrenewed, self.unreachable = 0, 0, False
+                self._reached.set()
+                self.ended.wait(context.rules.probe_seconds / 2)
+                continue
+            if living is not None:
+                if self._reached.is_set() or coordinator.id not in context.taken_for_dead:
+                    context.taken_for_dead.add(coordinator.id)
+                    return self.end()
+                # It has claimed another generation since, so what refuses our calls is a firewall.
+                time.sleep(context.rules.probe_seconds)
+            misses[coordinator.id] += 1
+            with contextlib.suppress(StorageError, DamagedRecord):
+                if context.run.superseded(self.number):
+                    return self.end(self._silence_of(coordinator.node))
+                earlier, lease = lease, read_record(context.run.storage, lease_key(self.number), Lease)
+                unrenewed = unrenewed + 1 if lease == earlier and misses[coordinator.id] > 1 else 0
+            if misses[coordinator.id] >= MISSES:
+                # A living coordinator keeps the run unless it is left with a minority.
+                if unrenewed >= MISSES - 1 or (lease and lease.size and 2 * lease.size < context.last_size):
+                    return self.end(self._silence_of(coordinator.node))
+                if not self.unreachable and unrenewed == 0:
+                    self._report_unreachable(coordinator.node)
+        return None
+
+    def _silence_of(self, node: Node) -> Verdict:
+        members = self.roster.members if self.roster else (*self.invitation.expected, self._coordinator)
+        gone = tuple(member.id for member in members if member.node.id == node.id)
+        seconds = self.context.rules.heartbeat_timeout
+        return Verdict(cause="silent", detail=f"{self._pair(node)} for {seconds:g} s", gone=gone)
+
+    def _report_unreachable(self, node: Node) -> None:
+        self.unreachable = True
+        self.context.report("unreachable", f"{self._pair(node)}, and waits outside the group until it can")
+
+    def _pair(self, node: Node) -> str:
+        return f"{self.context.node} could not reach {node} at {', '.join(node.addresses)}"

@@ -1,0 +1,87 @@
+"""Takes one member from generation to generation."""
+
+from collections.abc import Callable
+
+from components.network import Network, Node, listen
+from components.rendezvous.coordinator import Coordinator
+from components.rendezvous.generation import Context, Generation
+from components.rendezvous.messages import Invitation, Member, Rules
+from trainer.errors import FatalError
+from trainer.run.folder import RunFolder
+from trainer.run.retry import patiently
+
+
+class Rendezvous:
+    def __init__(
+        self,
+        run: RunFolder,
+        submission: int,
+        rules: Rules,
+        *,
+        member_id: str,
+        node: Node,
+        report: Callable[[str, str], None],
+        storage_patience: float,
+    ) -> None:
+        self._submission, self._patience = submission, storage_patience
+        self.context = Context(run, rules, node, Network(rules.probe_seconds), report)
+        self.member = Member(id=member_id, node=node)
+        self._current: Generation | None = None
+        """The last one that this member took part in or waited outside of."""
+
+    def join(self, giving_up: Callable[[], bool] = lambda: False) -> Generation | None:
+        """Waits for the current generation's end, then for a seat in a later one.
+
+        None if `giving_up` turns true while this member has no seat and no state that others may need.
+        """
+        while True:
+            if current := self._current:
+                while not current.ended.wait(0.05):
+                    if giving_up() and (current.rank is None or current.unreachable):
+                        return None
+            self._current = current = patiently(self._next_generation, self._patience)
+            while not current.decided.wait(0.05):
+                if giving_up() and (self.member.since is None or current.unreachable):
+                    return None
+            if current.roster and current.rank is not None and not current.ended.is_set():
+                self.context.last_size = len(current.roster.members)
+                return current
+
+    def _next_generation(self) -> Generation:
+        run, over = self.context.run, self._current
+        number = over.number if over else run.latest_generation()
+        while True:
+            invitation = None
+            while later := run.generation_claim(number + 1, Invitation):
+                number, invitation = number + 1, later
+            if not over:
+                invitation = invitation or run.generation_claim(number, Invitation)
+            if invitation and invitation.submission > self._submission:
+                raise FatalError("The run has been submitted again, so this submission is over.")
+            if invitation and invitation.coordinator and invitation.submission == self._submission:
+                return Generation(self.context, number, invitation, self.member)
+            if claimed := self._claim(number + 1):
+                return claimed
+
+    def _claim(self, number: int) -> Generation | None:
+        expected: dict[str, Member] = {}
+        gone: tuple[str, ...] = ()
+        if over := self._current:
+            known = over.roster.members if over.roster else over.invitation.expected
+            gone = tuple(member_id for member_id in over.verdict.gone if member_id != self.member.id)
+            expected = {
+                member.id: member for member in (*known, *over.verdict.joining) if member.id not in gone
+            }
+        with listen(self.member.node.addresses) as listener:
+            invitation = Invitation(
+                submission=self._submission,
+                coordinator=self.member,
+                port=listener.getsockname()[1],
+                expected=tuple((expected | {self.member.id: self.member}).values()),
+                barred=gone,
+            )
+            if not patiently(lambda: self.context.run.claim_generation(number, invitation), self._patience):
+                return None
+            generation = Generation(self.context, number, invitation, self.member)
+            Coordinator(generation, listener)
+        return generation

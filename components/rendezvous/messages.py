@@ -1,0 +1,101 @@
+"""What members write in the run's folder and in a generation's store, and the rules that read it."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from components.network import Node
+from trainer.run.records import Claim, Record
+
+MISSES = 5
+"""A heartbeat timeout is this many probes in a row. Counting, not timing, keeps a thawed process calm."""
+
+
+@dataclass(frozen=True)
+class Rules:
+    min_nodes: int
+    max_nodes: int
+    heartbeat_timeout: float
+    join_window: float
+
+    @property
+    def probe_seconds(self) -> float:
+        return self.heartbeat_timeout / MISSES
+
+
+class Member(Record):
+    id: str
+    node: Node
+    since: int | None = None
+    """The generation in which it first had the run's state."""
+
+
+class Invitation(Claim):
+    """The claim of an elastic generation. One without a coordinator belongs to an engine's fixed group."""
+
+    coordinator: Member | None = None
+    port: int = 0
+    expected: tuple[Member, ...] = ()
+    """The roster waits for each of these, unless it is found dead or silent."""
+    barred: tuple[str, ...] = ()
+
+
+class Lease(Record):
+    """Renewed by a coordinator, so that whoever cannot reach it can tell a partition from its death."""
+
+    renewal: int
+    size: int | None
+
+
+class Roster(Record):
+    members: tuple[Member, ...]
+    """By rank."""
+
+    @property
+    def nodes(self) -> dict[str, Node]:
+        return {member.node.id: member.node for member in self.members}
+
+    def rank_of(self, member_id: str) -> int | None:
+        return next((rank for rank, member in enumerate(self.members) if member.id == member_id), None)
+
+
+class Verdict(Record):
+    cause: Literal["lost", "silent", "left", "joined"]
+    detail: str = ""
+    gone: tuple[str, ...] = ()
+    joining: tuple[Member, ...] = ()
+
+
+def parse_members(lines: bytes) -> list[Member]:
+    return [Member.model_validate_json(line) for line in lines.splitlines()]
+
+
+def complete_nodes(members: Iterable[Member]) -> set[str]:
+    counts = Counter(member.node for member in members)
+    return {node.id for node, count in counts.items() if count >= node.workers}
+
+
+def may_close(joined: Collection[Member], rules: Rules, quiet_seconds: float) -> bool:
+    """Survivors regroup at once. A fresh start waits for whole nodes, so that its size is repeatable."""
+    if any(member.since is not None for member in joined):
+        return True
+    nodes = len(complete_nodes(joined))
+    return nodes >= rules.max_nodes or (nodes >= rules.min_nodes and quiet_seconds >= rules.join_window)
+
+
+def seat(joined: Iterable[Member], rules: Rules) -> Roster:
+    """Those who have had the state longest come first. Nodes beyond the maximum stay out, as spares."""
+    ordered = sorted(joined, key=lambda member: (member.since or math.inf, member.node.name, member.id))
+    nodes = list(dict.fromkeys(member.node.id for member in ordered))[: rules.max_nodes]
+    return Roster(members=tuple(member for member in ordered if member.node.id in nodes))
+
+
+def admissible(roster: Roster, waiting: Sequence[Member], rules: Rules) -> list[Member]:
+    nodes = list(dict.fromkeys([*roster.nodes, *(member.node.id for member in waiting)]))[: rules.max_nodes]
+    return [member for member in waiting if member.node.id in nodes]
+
+
+def lease_key(generation: int) -> str:
+    return f"leases/{generation:08d}.json"

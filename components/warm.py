@@ -1,0 +1,21 @@
+"""Imported once in the fork server, so that a worker, and above all a replacement, starts in milliseconds.
+
+Nothing here may start a thread or touch a GPU, since neither survives a fork.
+"""
+
+import gc
+import importlib
+import os
+import signal
+
+# Schedulers signal every process of a job, and the server must outlive its workers' last save.
+for number in (signal.SIGTERM, signal.SIGUSR1):
+    signal.signal(number, signal.SIG_IGN)
+
+gc.disable()
+importlib.import_module("components.worker")
+importlib.import_module("torch._dynamo")  # Building any optimizer imports it, which takes seconds.
+if os.environ["LAUNCHER_RUN"].startswith("s3://"):
+    importlib.import_module("trainer.storage.s3")
+gc.freeze()
+gc.enable()
