@@ -1,0 +1,1 @@
+"""The commands, by what they are for. `launcher.cli` imports a module only when its command is run."""

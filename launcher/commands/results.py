@@ -1,0 +1,128 @@
+"""Commands that work on a run's checkpoints."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import click
+
+from launcher import display
+from launcher.commands.observe import json_option, run_argument
+from launcher.runs import find_submission
+from launcher.spec import load_spec
+from trainer.checkpoint.catalog import Catalog, CheckpointId, Damaged
+from trainer.errors import ConfigError
+from trainer.shadowing import PYTHON
+from trainer.storage.parallel import parallel_map
+
+checkpoint_option = click.option(
+    "--checkpoint", default="last", show_default=True, help="last, best, best:SCORE or a step."
+)
+
+
+@click.command("checkpoints")
+@run_argument
+@click.option("--verify", is_flag=True, help="Reads every object and checks it. Exits with 1 on any damage.")
+@json_option
+def checkpoints_command(run: str, verify: bool, as_json: bool) -> None:
+    """Lists a run's checkpoints, the newest first."""
+    catalog = Catalog(find_submission(run).run.storage)
+    newest = catalog.newest()
+    found = [_inspect(catalog, one, newest.best if newest else {}, verify) for one in catalog.committed()]
+    if as_json:
+        print(json.dumps(found, indent=2))
+    else:
+        rows = [_as_row(one, verify) for one in found]
+        print(
+            display.table(("STEP", "SAVED", "SIZE", "KEPT AS", "CHECK"), rows) if rows else "No checkpoints."
+        )
+    if verify and any(one["damage"] for one in found):
+        sys.exit(1)
+
+
+@click.command("evaluate")
+@run_argument
+@checkpoint_option
+@json_option
+def evaluate_command(run: str, checkpoint: str, as_json: bool) -> None:
+    """Scores a checkpoint on this box: with the spec as it is now if RUN is one, else as it was submitted."""
+    submission = find_submission(run)
+    step = Catalog(submission.run.storage).select(checkpoint).step
+    config, workdir = submission.config, Path(submission.record.workdir)
+    if Path(run).is_file():
+        spec = load_spec(Path(run)).config()
+        train = config.train.model_copy(update={"precision": spec.train.precision})
+        config, workdir = spec.model_copy(update={"train": train}), Path(run).absolute().parent
+    if not workdir.is_dir():
+        raise ConfigError(f"The run's task was in {workdir}, which is not here. Give its spec file as RUN.")
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder, "scores.json")
+        environment = {"PYTHONHASHSEED": "0"} | os.environ | config.env
+        arguments = ["evaluate", submission.run.url, str(step), str(output)]
+        _run_with_torch(arguments, input=json.dumps(config.stored()).encode(), cwd=workdir, env=environment)
+        scores = json.loads(output.read_text())
+    if as_json:
+        print(json.dumps({"step": step, "validation": scores}, indent=2))
+    else:
+        print(display.printable(f"step {step}: {display.scores(scores)}"))
+
+
+@click.command("export")
+@run_argument
+@click.option(
+    "--output",
+    "-o",
+    required=True,
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="FILE.safetensors",
+)
+@checkpoint_option
+def export_command(run: str, output: Path, checkpoint: str) -> None:
+    """Writes a checkpoint's model state_dict as safetensors, under its own key names."""
+    folder = find_submission(run).run
+    step = Catalog(folder.storage).select(checkpoint).step
+    _run_with_torch(["export", folder.url, str(step), str(output.absolute())])
+    print(f"Wrote the weights of step {step} to {output}")
+
+
+def _run_with_torch(arguments: list[str], **options: Any) -> None:
+    # What the task prints goes to stderr, so that stdout holds just the result.
+    done = subprocess.run([*PYTHON, "-m", "trainer.offline", *arguments], stdout=2, check=False, **options)
+    if done.returncode:
+        sys.exit(2 if done.returncode == 2 else 1)
+
+
+def _inspect(
+    catalog: Catalog, checkpoint: CheckpointId, best: dict[str, int], verify: bool
+) -> dict[str, Any]:
+    facts: dict[str, Any] = {"step": checkpoint.step, "folder": checkpoint.folder, "damage": None}
+    try:
+        manifest = catalog.manifest(checkpoint)
+        facts |= manifest.model_dump(include={"time", "permanent", "validation"})
+        facts |= {
+            "bytes": manifest.size,
+            "best": [name for name, step in best.items() if step == manifest.step],
+        }
+        if verify:
+            parallel_map(
+                lambda o: catalog.read_object(checkpoint, o, memoryview(bytearray(o.size))),
+                manifest.objects,
+                4,
+            )
+    except Damaged as error:
+        facts["damage"] = str(error)
+    return facts
+
+
+def _as_row(facts: dict[str, Any], verified: bool) -> tuple[object, ...]:
+    check = f"DAMAGED: {facts['damage']}" if facts["damage"] else "intact" if verified else "-"
+    if "time" not in facts:
+        return facts["step"], "?", "?", "?", check
+    reasons = [*(["permanent"] if facts["permanent"] else []), *(f"best {name}" for name in facts["best"])]
+    saved = f"{datetime.fromtimestamp(facts['time']):%Y-%m-%d %H:%M:%S}"
+    return facts["step"], saved, f"{facts['bytes'] / 2**20:.1f} MiB", ", ".join(reasons) or "recent", check

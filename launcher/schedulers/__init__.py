@@ -1,0 +1,27 @@
+"""One module per scheduler, imported only when it is used."""
+
+from importlib import import_module
+from typing import cast
+
+from launcher.schedulers.base import Scheduler
+from trainer.errors import ConfigError
+
+ENTRY_POINT_GROUP = "elastic_launcher.schedulers"
+BUILT_IN = {
+    "local": "launcher.schedulers.local:LocalScheduler",
+}
+_NOT_FOR_SUBMIT = {"standalone": "launcher.schedulers.standalone:StandaloneScheduler"}
+
+
+def find_scheduler(name: str) -> Scheduler:
+    if reference := (BUILT_IN | _NOT_FOR_SUBMIT).get(name):
+        module, _, kind = reference.partition(":")
+        return cast(Scheduler, getattr(import_module(module), kind)())
+    from importlib.metadata import entry_points
+
+    installed = entry_points(group=ENTRY_POINT_GROUP)
+    if name not in installed.names:
+        raise ConfigError(
+            f"There is no scheduler '{name}'. There are: {', '.join([*BUILT_IN, *installed.names])}."
+        )
+    return cast(Scheduler, installed[name].load()())

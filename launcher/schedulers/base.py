@@ -1,0 +1,75 @@
+"""What a scheduler does: it starts one agent per node, and says whether they are still there.
+
+All else that a command needs comes from the run's folder.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from launcher.spec import Spec
+from trainer.errors import ConfigError
+from trainer.run.folder import Submission
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A submission that is about to be made."""
+
+    spec: Spec
+    workdir: Path
+    number: int
+    attached: bool = False
+    """Whether the submitting command stays to watch."""
+
+    def agent_arguments(self) -> list[str]:
+        """What follows the Python executable to start a node."""
+        return ["-P", "-m", "components.agent", self.spec.run_url, str(self.number)]
+
+    def environment(self) -> dict[str, str]:
+        """What an agent needs to find the run. `spec.secrets()` must reach it too, but never in a request."""
+        return self.spec.s3.environment()
+
+
+@dataclass(frozen=True)
+class JobState:
+    alive: bool
+    """Whether it is queued or running, or will be again without anyone's help."""
+    reason: str | None = None
+    """Why nodes are not running or why they ended, in the scheduler's words."""
+
+
+class Scheduler(ABC):
+    foreground = False
+    """Whether submit waits by default, and signals to a waiting submit stop the run."""
+
+    def check(self, launch: Launch) -> None:  # noqa: B027
+        """Raises `ConfigError` for what cannot work here. It runs before anything is written."""
+
+    @abstractmethod
+    def render(self, launch: Launch) -> str:
+        """Exactly what `submit` sends. It is pure, and holds no secret."""
+
+    @abstractmethod
+    def submit(self, launch: Launch, submission: Submission) -> dict[str, Any]:
+        """Starts the nodes, or raises and leaves nothing behind. Returns the handle for the calls below."""
+
+    @abstractmethod
+    def status(self, submission: Submission, handle: dict[str, Any]) -> JobState: ...
+
+    @abstractmethod
+    def cancel(self, submission: Submission, handle: dict[str, Any]) -> None:
+        """Ends the job, letting its nodes save. The request is already in the run's folder."""
+
+    def preempt(self, submission: Submission, handle: dict[str, Any]) -> None:
+        """Makes all nodes leave. Only a `foreground` scheduler is asked to."""
+        self.cancel(submission, handle)
+
+    def scale(self, submission: Submission, handle: dict[str, Any], nodes: int) -> None:
+        raise ConfigError(f"A run on {submission.record.scheduler} cannot be scaled.")
+
+    def logs(self, submission: Submission, handle: dict[str, Any]) -> Iterable[str]:
+        """The scheduler's own output, for a job whose agents never got to write to the run's folder."""
+        return ()

@@ -1,0 +1,88 @@
+"""This box. Each node is an agent process of its own, kept running by a supervisor."""
+
+import contextlib
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from typing import Any
+
+from launcher.schedulers.base import JobState, Launch, Scheduler
+from trainer.errors import ConfigError
+from trainer.run.folder import Submission
+from trainer.run.presence import is_here, is_present, presence_of
+from trainer.shadowing import PYTHON
+
+
+class LocalScheduler(Scheduler):
+    foreground = True
+
+    def __init__(self) -> None:
+        self._supervisor: subprocess.Popen[bytes] | None = None
+
+    def check(self, launch: Launch) -> None:
+        resources = launch.spec.resources
+        if (wanted := resources.gpus * resources.nodes.max) and wanted > len(found := visible_gpus()):
+            raise ConfigError(
+                f"The spec asks for {wanted} GPUs, and this machine has {len(found)}. Lower resources.gpus "
+                "or resources.nodes, or rehearse on CPUs with --set resources.gpus=0."
+            )
+
+    def render(self, launch: Launch) -> str:
+        settings = [f"{name}={shlex.quote(value)}" for name, value in launch.environment().items()]
+        return " ".join([*settings, shlex.join(_command(launch))])
+
+    def submit(self, launch: Launch, submission: Submission) -> dict[str, Any]:
+        self._supervisor = subprocess.Popen(
+            _command(launch),
+            env=os.environ | launch.environment() | launch.spec.secrets(),
+            stdin=subprocess.PIPE if launch.attached else subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=sys.__stderr__ if launch.attached else subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        return presence_of(self._supervisor.pid)
+
+    def status(self, submission: Submission, handle: dict[str, Any]) -> JobState:
+        if self._supervisor and self._supervisor.pid == handle["pid"]:
+            return JobState(alive=self._supervisor.poll() is None)
+        return JobState(alive=is_present(handle))
+
+    def cancel(self, submission: Submission, handle: dict[str, Any]) -> None:
+        _signal(handle, signal.SIGINT)
+
+    def preempt(self, submission: Submission, handle: dict[str, Any]) -> None:
+        _signal(handle, signal.SIGTERM)
+
+    def scale(self, submission: Submission, handle: dict[str, Any], nodes: int) -> None:
+        """The supervisor follows the request in the run's folder."""
+
+
+def visible_gpus() -> list[str]:
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [device for device in listed.split(",") if device and not device.startswith("-")]
+    if not shutil.which("nvidia-smi"):
+        return []
+    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    answer = subprocess.run(query, capture_output=True, text=True, check=False)
+    return answer.stdout.split() if answer.returncode == 0 else []
+
+
+def _command(launch: Launch) -> list[str]:
+    lifeline = ["--lifeline"] if launch.attached else []
+    return [
+        *PYTHON,
+        "-m",
+        "launcher.schedulers.supervisor",
+        launch.spec.run_url,
+        str(launch.number),
+        *lifeline,
+    ]
+
+
+def _signal(handle: dict[str, Any], number: signal.Signals) -> None:
+    if is_here(handle) and is_present(handle):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(handle["pid"], number)

@@ -1,0 +1,130 @@
+"""Plays the cluster for the `local` scheduler: starts the nodes, and replaces one that dies or leaves."""
+
+import argparse
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import dataclass
+
+from components import budget, exit_codes, lifeline
+from launcher.schedulers.local import visible_gpus
+from trainer.run.folder import RunFolder, Submission
+from trainer.run.presence import present
+from trainer.run.records import Failure, Outcome, State
+from trainer.run.retry import patiently
+from trainer.shadowing import PYTHON
+from trainer.storage import StorageError, open_storage
+
+RETURN_SECONDS = 2.0
+"""How long a node that left stays away. By then it shows whether all the others are leaving too."""
+
+
+@dataclass
+class NodeSlot:
+    index: int
+    agent: subprocess.Popen[bytes] | None = None
+    start_at: float = 0.0
+    crashes: int = 0
+    left: bool = False
+    told: signal.Signals | None = None
+
+
+class Supervisor:
+    def __init__(self, submission: Submission) -> None:
+        self._submission, self._resources = submission, submission.config.resources
+        self._slots = [NodeSlot(index) for index in range(self._resources.nodes.max)]
+        self._wanted = len(self._slots)
+        self._gpus = visible_gpus() if self._resources.gpus else []
+        self._ending: State | None = None
+        self._error: Failure | None = None
+        self._all_leaving = False
+
+    def run(self) -> None:
+        signal.signal(signal.SIGINT, lambda *_: self._end("cancelled"))
+        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
+            signal.signal(number, lambda *_: self._end("preempted"))
+        threading.Thread(target=self._watch_folder, name="folder-watch", daemon=True).start()
+        while not self._ending or any(slot.agent for slot in self._slots):
+            for slot in self._slots:
+                self._tend(slot)
+            if all(slot.left and not slot.agent for slot in self._slots[: self._wanted]):
+                self._end("preempted")
+            time.sleep(0.02)
+        with contextlib.suppress(StorageError):
+            # It stands only if the nodes have recorded none.
+            self._submission.end(Outcome(state=self._ending, error=self._error))
+
+    def _tend(self, slot: NodeSlot) -> None:
+        unwanted = self._ending or slot.index >= self._wanted
+        if slot.agent is None:
+            if not unwanted and time.monotonic() >= slot.start_at and not (slot.left and self._all_leaving):
+                slot.agent, slot.left, slot.told = self._start(slot.index), False, None
+        elif (code := slot.agent.poll()) is not None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(slot.agent.pid, signal.SIGKILL)
+            slot.agent = None
+            self._note_exit(slot, code)
+        elif unwanted:
+            number = signal.SIGTERM if self._ending in (None, "preempted") else signal.SIGINT
+            if slot.told != number:
+                slot.told = number
+                slot.agent.send_signal(number)
+
+    def _note_exit(self, slot: NodeSlot, code: int) -> None:
+        if code in (exit_codes.OVER, exit_codes.FAILED):
+            lost = Failure(kind="lost", message="A node ended the run, and could not record why.")
+            self._end(*(("failed", lost) if code == exit_codes.FAILED else ("cancelled",)))
+        elif code in (exit_codes.LEFT, -signal.SIGTERM, -signal.SIGUSR1):
+            slot.left, slot.start_at = not slot.told, time.monotonic() + RETURN_SECONDS
+        elif code != -signal.SIGKILL:  # That one is the loss of a machine, which no budget counts.
+            slot.crashes += 1
+            slot.start_at = time.monotonic() + budget.backoff_seconds(slot.crashes)
+            if slot.crashes > self._submission.config.recovery.max_failures:
+                self._end(
+                    "failed", Failure(kind="lost", message=f"The agent keeps exiting with code {code}.")
+                )
+
+    def _start(self, index: int) -> subprocess.Popen[bytes]:
+        environment = os.environ | {"LAUNCHER_ADDRESS": "127.0.0.1"}
+        if gpus := self._resources.gpus:
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(self._gpus[index * gpus : (index + 1) * gpus])
+        run = [self._submission.run.url, str(self._submission.number)]
+        options = ["--name", f"node{index}", "--nodes-on-host", str(len(self._slots)), "--lifeline"]
+        command = [*PYTHON, "-m", "components.agent", *run, *options]
+        return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, process_group=0)
+
+    def _watch_folder(self) -> None:
+        while True:
+            time.sleep(0.5)
+            with contextlib.suppress(StorageError):
+                self._wanted = self._submission.requests().nodes or self._wanted
+                progress = self._submission.progress() if any(slot.left for slot in self._slots) else None
+                self._all_leaving = progress is not None and progress.activity in ("stopping", "preempted")
+
+    def _end(self, state: State, error: Failure | None = None) -> None:
+        if self._ending is None or (self._ending == "preempted" and state == "failed"):
+            self._ending, self._error = state, error
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run")
+    parser.add_argument("submission", type=int)
+    parser.add_argument("--lifeline", action="store_true")
+    arguments = parser.parse_args()
+    if arguments.lifeline:
+        lifeline.hold()
+    run = RunFolder(open_storage(arguments.run))
+    submission = patiently(lambda: run.submission(arguments.submission), 60.0)
+    assert submission
+    with present(submission):
+        Supervisor(submission).run()
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,68 @@
+"""From a spec to a job: the checks, the record in the run's folder, and the call to the scheduler."""
+
+import contextlib
+import time
+from pathlib import Path
+
+from launcher.runs import job_state
+from launcher.schedulers.base import Launch, Scheduler
+from launcher.spec import Spec
+from trainer.errors import ConfigError
+from trainer.run import admission
+from trainer.run.folder import RunFolder, Submission
+from trainer.run.records import Failure, Outcome
+from trainer.storage import StorageError, check_storage, open_storage
+
+
+def dry_run(spec: Spec, workdir: Path, scheduler: Scheduler, *, attached: bool) -> str:
+    """Writes nothing, and treats a storage that it cannot reach as empty."""
+    run, most_workers = RunFolder(open_storage(spec.run_url, spec.s3)), spec.resources.most_workers
+    try:
+        previous, spec = run.latest_submission(), admission.resolve(spec, run, most_workers)
+    except StorageError:
+        previous, spec = None, admission.resolve(spec, None, most_workers)
+    return scheduler.render(Launch(spec, workdir, previous.number + 1 if previous else 1, attached))
+
+
+def submit(
+    spec: Spec, workdir: Path, name: str, scheduler: Scheduler, *, attached: bool
+) -> Submission | None:
+    """Starts or resumes the run. None if it has finished already."""
+    run = RunFolder(open_storage(spec.run_url, spec.s3))
+    check_storage(run.storage)
+    previous = run.latest_submission()
+    if previous and previous.outcome() is None and job_state(previous).alive:
+        raise ConfigError(
+            f"{run.url} is live on {previous.record.scheduler}, so it is not started twice. "
+            "Follow it with `launcher logs -f`, or stop it with `launcher cancel`."
+        )
+    spec = admission.resolve(spec, run, spec.resources.most_workers)
+    if previous and admission.is_finished(previous, spec):
+        return None
+    record = admission.next_record(previous, spec, name, workdir)
+    launch = Launch(spec, workdir, record.number, attached)
+    scheduler.check(launch)
+    submission = admission.admit(run, previous, record)
+    try:
+        submission.set_handle(scheduler.submit(launch, submission))
+    except BaseException as error:
+        failure = Failure(kind="fatal", message=f"The submit failed: {str(error) or type(error).__name__}")
+        with contextlib.suppress(StorageError):
+            submission.end(Outcome(state="failed", error=failure))
+        raise
+    return submission
+
+
+def cancel(submission: Submission, scheduler: Scheduler) -> None:
+    """Returns once the run has saved and its nodes are gone, or its grace period is well over."""
+    submission.request(cancel=True)
+    if handle := submission.handle():
+        scheduler.cancel(submission, handle)
+    deadline = time.monotonic() + submission.config.recovery.grace_period + 30
+    # A standalone run's process may live on after its training.
+    lingers = submission.record.scheduler == "standalone"
+    while handle and time.monotonic() < deadline and scheduler.status(submission, handle).alive:
+        if lingers and submission.outcome():
+            break
+        time.sleep(0.2)
+    submission.end(admission.abandoned_outcome(submission))
