@@ -75,7 +75,7 @@ def own_address(generation: Generation) -> str:
     return route[1] if route and route[1] in own.addresses else own.addresses[0]
 
 
-def _gloo(store: dist.Store, group: Group, address: str, timeout: timedelta) -> Any:
+def _gloo(store: Any, group: Group, address: str, timeout: timedelta) -> Any:
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname=address)]
@@ -85,7 +85,7 @@ def _gloo(store: dist.Store, group: Group, address: str, timeout: timedelta) -> 
     return backend
 
 
-def _nccl(store: dist.Store, group: Group, address: str, timeout: timedelta) -> Any:
+def _nccl(store: Any, group: Group, address: str, timeout: timedelta) -> Any:
     if interface := interface_of(address):
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     # Otherwise torch's watchdog ends the process at the first error, and with it the state.

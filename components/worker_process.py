@@ -140,7 +140,7 @@ class WorkerProcess:
 
 def oom_kills() -> int:
     """The kernel's count for this process's control group, or else for the machine."""
-    counters = []
+    counters: list[str] = []
     with contextlib.suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, controllers, group = line.split(":", 2)

@@ -174,7 +174,7 @@ class Stepper:
         plan, rank, size = self._job.plan, self._group.rank, self._group.size
         for step in map(plan.step, range(first_step, self._job.total_steps + 1)):
             share = share_of(step.micro_batches, rank, size)
-            yield from [plan.micro_batch(step, index) for index in share] or [None]
+            yield from (plan.micro_batch(step, index) for index in share) if share else [None]
 
     def _start_waiting(self) -> float:
         self._vitals.wait_for_others()

@@ -44,9 +44,8 @@ class Coordinator:
         missing = {member.id: member for member in invitation.expected}
         joined: list[Member] = []
         heard, last_arrival, pause = b"", time.monotonic(), 0.002
-        store.append("joined", "")
         while not self._generation.ended.wait(pause := min(1.2 * pause, 0.05)):
-            if news := store.get("joined")[len(heard) :]:
+            if store.check(["joined"]) and (news := store.get("joined")[len(heard) :]):
                 joined += [member for member in parse_members(news) if member.id not in invitation.barred]
                 heard, last_arrival = heard + news, time.monotonic()
             for member in joined:

@@ -27,6 +27,7 @@ from components.rendezvous.messages import (
     complete_nodes,
     lease_key,
     parse_members,
+    sign,
 )
 from trainer.run.folder import DamagedRecord, RunFolder, read_record
 from trainer.storage import StorageError
@@ -104,7 +105,7 @@ class Generation:
             if self.ended.is_set():
                 return
         waiting, self._store = self.connect(), self.connect()
-        waiting.append("joined", self._member.model_dump_json() + "\n")
+        sign(waiting, "joined", self._member)
         self.roster = roster = Roster.model_validate_json(waiting.get("roster"))
         self.rank = rank = roster.rank_of(self._member.id)
         self.decided.set()
@@ -126,7 +127,7 @@ class Generation:
                     break
                 if misses == MISSES:
                     self._report_unreachable(node)
-        self._store.append("waiting", self._member.model_dump_json() + "\n")
+        sign(self._store, "waiting", self._member)
 
     def _look_for_newcomers(self, roster: Roster) -> None:
         rules, network = self.context.rules, self.context.network

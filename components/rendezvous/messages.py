@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from components.network import Node
 from trainer.run.records import Claim, Record
@@ -66,6 +66,10 @@ class Verdict(Record):
     detail: str = ""
     gone: tuple[str, ...] = ()
     joining: tuple[Member, ...] = ()
+
+
+def sign(store: Any, key: str, member: Member) -> None:
+    store.append(key, member.model_dump_json() + "\n")
 
 
 def parse_members(lines: bytes) -> list[Member]:

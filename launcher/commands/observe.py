@@ -78,7 +78,7 @@ def list_runs(url: str) -> list[RunStatus]:
     def status_of(name: str) -> RunStatus | None:
         try:
             submission = RunFolder(storage.child(name)).latest_submission()
-            return submission and run_status(submission)
+            return run_status(submission) if submission else None
         except FatalError as error:
             print(error, file=sys.stderr)
             return None

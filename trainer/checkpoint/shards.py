@@ -67,7 +67,7 @@ class Shard:
 
 
 def split(state: Any, parts: int = 1) -> list[Shard]:
-    """Shards for `parts` workers to share. The first holds the skeleton alone, so the rest keep their size."""
+    """Shards for `parts` workers to share. The first is the skeleton alone, so the rest keep their size."""
     skeleton, tensors = flatten(state)
     total = sum(tensor.nbytes for tensor in tensors.values())
     limit = min(max(total // (4 * parts), SMALLEST_SHARD), LARGEST_SHARD)

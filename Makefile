@@ -1,0 +1,47 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Servers that the real-service tests start. `.ci/run` puts them there.
+export PATH := $(CURDIR)/$(BIN):$(subst $() ,,$(addsuffix :,$(wildcard $(CURDIR)/.tools/*/bin)))$(PATH)
+EXTRAS := $(shell $(PYTHON) -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies'], sep=',')")
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: setup demo test test-services test-cluster lint reference constraints bench
+
+setup: .venv/all-installed
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/demo-installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[examples]'
+	touch $@
+
+.venv/all-installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[$(EXTRAS)]'
+	touch $@ .venv/demo-installed
+
+demo: .venv/demo-installed
+	rm -rf examples/runs/digits
+	$(BIN)/launcher submit examples/digits.yaml
+	$(BIN)/launcher drill examples/digits.yaml --faults 3
+
+test: setup
+	$(BIN)/pytest -n 2 -m 'not services and not cluster'
+
+test-services: setup
+	$(BIN)/pytest -n 2 -m 'services and not cluster'
+
+test-cluster: setup
+	$(BIN)/pytest -m cluster
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+reference: setup
+	$(BIN)/python -m launcher.reference
+
+# Pins what .venv holds. Without the local version, the pin admits both the CPU and the CUDA build of torch.
+constraints:
+	$(BIN)/pip list --format freeze --exclude-editable --exclude pip | sed 's/+.*//' > constraints.txt

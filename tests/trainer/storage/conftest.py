@@ -1,1 +1,0 @@
-from tests.support.object_stores import *  # noqa: F403
