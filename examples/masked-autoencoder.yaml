@@ -23,4 +23,5 @@ train:
 validation:
   every: 16000 samples
   max_samples: 256
+  batch_size: 128
   best: [{metric: mse, mode: min}]

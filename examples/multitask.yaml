@@ -20,7 +20,7 @@ args:
   text_depth: 2
   heads: 4
 train:
-  duration: 2000 steps
+  duration: 1500 steps
   batch_size: 64
   micro_batch_size: 32
   optimizer:
@@ -31,7 +31,7 @@ train:
   schedule: {name: cosine, warmup: 100 steps}
   clip_grad_norm: 1.0
 validation:
-  every: 500 steps
+  every: 250 steps
   batch_size: 100
   best:
     - {metric: captions/cider, mode: max}

@@ -6,7 +6,6 @@ args:
   train: sample:brain/train
   val: sample:brain/val
   channels: 1
-  crop_size: 64
   width: 8
   depth: 3
   hd95: true
@@ -20,4 +19,4 @@ train:
 validation:
   every: 2 epochs
   best: [{metric: dice, mode: max}]
-  early_stop: {patience: 3, min_duration: 10 epochs}
+  early_stop: {patience: 4, min_duration: 20 epochs}

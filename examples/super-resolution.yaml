@@ -13,12 +13,12 @@ args:
   border: 2
   clamp: true
 train:
-  duration: 900 steps
+  duration: 600 steps
   batch_size: 16
   micro_batch_size: 8
   channels_last: true
   optimizer: {name: adam, lr: 2e-3}
   schedule: {name: cosine, warmup: 50 steps}
 validation:
-  every: 300 steps
+  every: 200 steps
   best: [{metric: psnr, mode: max}]

@@ -18,7 +18,7 @@ from trainer.recipes.metrics.fidelity import SSIM_WINDOW, structural_similarity
 from trainer.recipes.models.lpips import LPIPS, SMALLEST_IMAGE, Network
 from trainer.recipes.models.masked_vit import MaskedViT
 from trainer.recipes.models.transformer import patches_per_side, patchify, unpatchify
-from trainer.recipes.pictures import MOST_ROWS, contact_sheet
+from trainer.recipes.pictures import a_few, contact_sheet
 from trainer.task import Task
 
 Term = Literal["mse", "ssim", "lpips", "gradient"]
@@ -130,7 +130,7 @@ class MaskedAutoencoder(Task):
         }
 
     def preview(self, batch: Tensor, source: str) -> dict[str, bytes]:
-        images = batch[:MOST_ROWS]
+        images = batch[a_few(len(batch))]
         rebuilt = self._rebuild(images)
         seen = patchify(images, self.patch_size).masked_fill(rebuilt.hidden[..., None], 0.5)
         rows = list(zip(unpatchify(seen, self.patch_size), rebuilt.image, images, strict=True))

@@ -24,7 +24,7 @@ from trainer.recipes.losses import image_text_terms
 from trainer.recipes.metrics import cider, exact_match, recall_at_k
 from trainer.recipes.models.image_text import ImageTextTransformer
 from trainer.recipes.models.weights import fill
-from trainer.recipes.pictures import MOST_ROWS, contact_sheet
+from trainer.recipes.pictures import a_few, contact_sheet
 from trainer.task import Source, Task
 
 
@@ -132,12 +132,10 @@ class Multitask(Task):
                 self.vocabulary.decode(batch["question"]), predictions, truths, strict=True
             )
         ]
-        clips = [
-            list(frames[~padding])
-            for frames, padding in zip(batch["frames"], batch["frame_padding"], strict=True)
-        ]
+        shown = a_few(len(notes))
+        clips = [list(batch["frames"][row][~batch["frame_padding"][row]]) for row in shown]
         return {
-            "samples.png": contact_sheet(clips[:MOST_ROWS], notes=notes),
+            "samples.png": contact_sheet(clips, notes=[notes[row] for row in shown]),
             "samples.txt": "\n".join(notes),
             "vocabulary.txt": self.vocabulary.as_text(),
         }

@@ -2,6 +2,7 @@
 
 import colorsys
 import io
+import math
 from collections.abc import Sequence
 
 import torch
@@ -12,9 +13,14 @@ from trainer.recipes.extra import recipes_extra
 with recipes_extra():
     from PIL import Image, ImageDraw
 
-MOST_ROWS = 4
-"""How many samples a preview shows."""
+_MOST_ROWS = 4
 _SMALLEST, _LARGEST, _GAP, _TITLE = 192, 640, 6, 16
+
+
+def a_few(samples: int) -> list[int]:
+    """Which of a batch's samples to show. They are spread out, since neighbours tend to look alike."""
+    rows = min(samples, _MOST_ROWS)
+    return [row * samples // rows for row in range(rows)]
 
 
 def contact_sheet(
@@ -55,7 +61,7 @@ def paint(labels: Tensor) -> Tensor:
 def _row_of_panels(images: Sequence[Tensor]) -> list[Image.Image]:
     height, width = images[-1].shape[-2:]
     side = max(height, width)
-    zoom = min(max(1, _SMALLEST // side), _LARGEST / side)
+    zoom = min(math.ceil(_SMALLEST / side), _LARGEST / side)
     size = max(1, round(width * zoom)), max(1, round(height * zoom))
     # Enlarging without smoothing shows the pixels that the model saw.
     method = Image.Resampling.NEAREST if zoom >= 1 else Image.Resampling.BOX

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from functools import partial
-from itertools import islice
 from typing import Any, Literal
 
 import torch
@@ -25,7 +24,7 @@ from trainer.recipes.data.sets import (
 )
 from trainer.recipes.metrics import overlap
 from trainer.recipes.models.unet import UNet
-from trainer.recipes.pictures import MOST_ROWS, contact_sheet, paint
+from trainer.recipes.pictures import a_few, contact_sheet, paint
 from trainer.task import Source, Task
 
 _LOSSES: dict[str, Any] = {
@@ -102,9 +101,10 @@ class Segmentation(Task):
         }
 
     def preview(self, batch: Any, source: str) -> dict[str, bytes]:
+        shown = {key: [column[row] for row in a_few(len(column))] for key, column in batch.items()}
         rows = [
             (image, paint(logits[0].argmax(0)), paint(truth[0]))
-            for image, logits, truth in islice(self._each_image(batch), MOST_ROWS)
+            for image, logits, truth in self._each_image(shown)
         ]
         return {"masks.png": contact_sheet(rows, ["input", "prediction", "truth"])}
 

@@ -1,8 +1,7 @@
 """`task: super-resolution`: enlarges images by a whole factor."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import islice
 from typing import Any, Literal
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
@@ -11,13 +10,16 @@ from torch import Tensor
 from trainer.errors import ConfigError
 from trainer.recipes import losses
 from trainer.recipes.arguments import as_terms, checked, choose_loss, expect_shape, own_model
-from trainer.recipes.data.augment import resize
+from trainer.recipes.data.augment import crop, resize
 from trainer.recipes.data.resolutions import ROLES, RandomCrops, WholeImages, find_resolutions
 from trainer.recipes.data.sets import Place, Validation, as_lists, as_val_data, find_sets, join_columns
 from trainer.recipes.metrics.fidelity import SSIM_WINDOW, psnr, ssim
 from trainer.recipes.models.edsr import EDSR
-from trainer.recipes.pictures import MOST_ROWS, contact_sheet
+from trainer.recipes.pictures import a_few, contact_sheet
 from trainer.task import Task
+
+_CLOSE_UP = 80
+"""The side of a preview, in pixels of the input."""
 
 
 class SuperResolution(Task):
@@ -79,7 +81,8 @@ class SuperResolution(Task):
         )
 
     def preview(self, batch: Any, source: str) -> dict[str, bytes]:
-        rows = [[images[0] for images in row] for row in islice(self._each_image(batch), MOST_ROWS)]
+        shown = {role: [batch[role][row] for row in a_few(len(batch[role]))] for role in ROLES}
+        rows = [_close_up(images) for images in self._each_image(shown)]
         return {"images.png": contact_sheet(rows, ["input", "bicubic", "prediction", "truth"])}
 
     def _each_image(self, batch: Any) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
@@ -89,3 +92,11 @@ class SuperResolution(Task):
 
     def _enlarge(self, low: Tensor, truth: Tensor) -> Tensor:
         return expect_shape(self.model(low), truth.shape).float()
+
+
+def _close_up(images: Sequence[Tensor]) -> list[Tensor]:
+    """The middle of each batch of one. A whole image, shrunk to fit, would hide the detail that matters."""
+    height, width = images[0].shape[-2:]
+    side = min(height, width, _CLOSE_UP)
+    window = (height - side) // 2, (width - side) // 2, side, side
+    return [crop(image[0], *(image.shape[-1] // width * edge for edge in window)) for image in images]

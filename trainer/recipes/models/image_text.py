@@ -1,7 +1,7 @@
 """One transformer for captions, answers and retrieval."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -57,7 +57,7 @@ class ImageTextTransformer(nn.Module):
         if kind != "retrieval":
             start = torch.full_like(batch["text"][:, :1], START)
             written = torch.cat([start, batch["text"][:, :-1]], 1)
-            outputs["next_words"] = self._head(kind)(self._decode(written, self._memory(seen, batch, kind)))
+            outputs["next_words"] = self._head(kind)(self._writer(seen, batch, kind)(written))
             outputs["keywords"] = self.keyword_head(_pool(seen))
         if kind in ("retrieval", "pretrain"):
             cosines = self._embed(self.image_head, seen) @ self.embed_texts(batch["text"]).T
@@ -73,10 +73,10 @@ class ImageTextTransformer(nn.Module):
 
     def generate(self, batch: Batch, kind: str) -> Tensor:
         """The tokens of a caption or an answer, taking the likeliest word each time."""
-        memory = self._memory(self._see(batch), batch, kind)
+        write = self._writer(self._see(batch), batch, kind)
         written = torch.full((len(batch["frames"]), 1), START, device=batch["frames"].device)
         for _ in range(self.max_words):
-            logits = self._head(kind)(self._decode(written, memory)[:, -1])
+            logits = self._head(kind)(write(written)[:, -1])
             logits[:, [PAD, START, UNKNOWN]] = -torch.inf
             written = torch.cat([written, logits.argmax(1, keepdim=True)], 1)
             if (written == END).any(1).all():
@@ -93,23 +93,28 @@ class ImageTextTransformer(nn.Module):
         padding = tokens == PAD
         return self.text_encoder(self._embed_words(tokens), src_key_padding_mask=padding), padding
 
-    def _memory(self, seen: Encoded, batch: Batch, kind: str) -> Encoded:
-        if kind != "qa":
-            return seen
-        question, padding = self._read(batch["question"])
-        return torch.cat([seen[0], question], 1), torch.cat([seen[1], padding], 1)
+    def _writer(self, seen: Encoded, batch: Batch, kind: str) -> Callable[[Tensor], Tensor]:
+        """A function from the words so far to the decoder's state after each."""
+        (memory, padding), topic = seen, seen[0].new_zeros(())
+        if kind == "qa":
+            question = self._read(batch["question"])
+            memory, padding = (torch.cat(parts, 1) for parts in zip(seen, question, strict=True))
+            # Added to the decoder's input, so that its first look at the image depends on the question.
+            topic = _pool(question)[:, None]
 
-    def _decode(self, written: Tensor, memory: Encoded) -> Tensor:
-        length = written.shape[1]
-        future = torch.ones(length, length, dtype=torch.bool, device=written.device).triu(1)
-        states: Tensor = self.decoder(
-            self._embed_words(written),
-            memory=memory[0],
-            memory_key_padding_mask=memory[1],
-            tgt_mask=future,
-            tgt_is_causal=True,
-        )
-        return states
+        def write(written: Tensor) -> Tensor:
+            length = written.shape[1]
+            future = torch.ones(length, length, dtype=torch.bool, device=written.device).triu(1)
+            states: Tensor = self.decoder(
+                self._embed_words(written) + topic,
+                memory=memory,
+                memory_key_padding_mask=padding,
+                tgt_mask=future,
+                tgt_is_causal=True,
+            )
+            return states
+
+        return write
 
     def _embed_words(self, tokens: Tensor) -> Tensor:
         words: Tensor = self.word_embedding(tokens)

@@ -36,8 +36,8 @@ class GridPositions(nn.Module):
 
     def __init__(self, side: int, width: int) -> None:
         super().__init__()
-        # From a quarter turn per patch down to a quarter turn per image, so that no wave is wasted.
-        rates = math.pi / 2 * float(side) ** -torch.linspace(0, 1, math.ceil(width / 4))
+        # From half a turn per patch down to half a turn per image, so that no wave is wasted.
+        rates = math.pi * float(side) ** -torch.linspace(0, 1, math.ceil(width / 4))
         angles = torch.cartesian_prod(torch.arange(side), torch.arange(side))[:, :, None] * rates
         table = torch.cat([angles.sin(), angles.cos()], 1).flatten(1)[:, :width]
         self.register_buffer("table", table, persistent=False)
@@ -83,7 +83,8 @@ class ViT(nn.Module):
     ) -> None:
         super().__init__()
         self.patch_size = patch_size
-        self.embed = nn.Linear(channels * patch_size**2, width)
+        # Without the norm, patch embeddings grow in training until they drown the fixed positions.
+        self.embed = nn.Sequential(nn.Linear(channels * patch_size**2, width), nn.LayerNorm(width))
         self.positions = GridPositions(patches_per_side(image_size, patch_size), width)
         self.encoder = Stack(width, depth, heads, dropout)
 
