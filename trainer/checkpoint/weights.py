@@ -25,10 +25,7 @@ _WRAPPER_PREFIXES = ("module.", "_orig_mod.")
 
 def start_from(model: nn.Module, origin: str, s3: S3) -> None:
     """Gives the model the weights that `train.init_from` names."""
-    try:
-        weights = _read(origin, s3)
-    except (StorageError, OSError) as error:
-        raise ConfigError(f"train.init_from cannot be read: {error}") from error
+    weights = read_weights(origin, s3, "train.init_from")
     own = model.state_dict()
     for prefix in _WRAPPER_PREFIXES:
         if all(name.startswith(prefix) and name not in own for name in weights):
@@ -60,7 +57,15 @@ def export(catalog: Catalog, manifest: Manifest, path: Path) -> None:
             unfinished.unlink()
 
 
-def _read(origin: str, s3: S3) -> dict[str, Any]:
+def read_weights(origin: str, s3: S3, key: str) -> dict[str, Any]:
+    """The state dict in a file, or in a run's last checkpoint. Errors name the spec's `key`."""
+    try:
+        return _read(origin, s3, key)
+    except (StorageError, OSError) as error:
+        raise ConfigError(f"{key} cannot be read: {error}") from error
+
+
+def _read(origin: str, s3: S3, key: str) -> dict[str, Any]:
     suffix = Path(origin).suffix.lower()
     if suffix not in (".safetensors", ".pt", ".pth", ".bin") or Path(origin).is_dir():
         catalog = Catalog(open_storage(origin, s3))
@@ -73,9 +78,11 @@ def _read(origin: str, s3: S3) -> dict[str, Any]:
         loaded = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, safetensors.SafetensorError, RuntimeError, EOFError, KeyError) as error:
         raise ConfigError(
-            f"train.init_from: {origin} is damaged, or holds more than tensors, and loading that could run "
+            f"{key}: {origin} is damaged, or holds more than tensors, and loading that could run "
             "code. Save model.state_dict() alone."
         ) from error
     if not isinstance(loaded, Mapping):
-        raise ConfigError(f"train.init_from: {origin} holds a {type(loaded).__name__}, not a state dict.")
-    return dict(next((loaded[key] for key in _WRAPPER_KEYS if isinstance(loaded.get(key), Mapping)), loaded))
+        raise ConfigError(f"{key}: {origin} holds a {type(loaded).__name__}, not a state dict.")
+    return dict(
+        next((loaded[name] for name in _WRAPPER_KEYS if isinstance(loaded.get(name), Mapping)), loaded)
+    )
