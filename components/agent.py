@@ -6,6 +6,7 @@ makes the node leave at a step boundary, and SIGINT cancels the run. See `exit_c
 
 import argparse
 import contextlib
+import functools
 import math
 import os
 import signal
@@ -21,6 +22,7 @@ import psutil
 from components import budget, exit_codes, lifeline
 from components.network import Pulse
 from components.node_log import NodeLog
+from components.preparation import Interrupted, check_version, prepare
 from components.worker_process import Seat, WorkerProcess
 from trainer.errors import FatalError
 from trainer.failures import describe_failure
@@ -76,10 +78,16 @@ class Agent:
             )
         self._look_at_folder()
         threading.Thread(target=self._watch_folder, name="folder-watch", daemon=True).start()
-        while not self._stop or self._workers():
-            for slot in self._slots:
-                self._tend(slot)
-            wait([worker.process.sentinel for worker in self._workers()], TICK_SECONDS)
+        log = functools.partial(self._log.write, self._pulse.node.name)
+        with (
+            contextlib.suppress(Interrupted),
+            prepare(self._submission, log, lambda: bool(self._stop)) as ready,
+        ):
+            self._submission = ready.submission
+            while not self._stop or self._workers():
+                for slot in self._slots:
+                    self._tend(slot)
+                wait([worker.process.sentinel for worker in self._workers()], TICK_SECONDS)
         self._look_at_folder()
         if self._outcome:
             return exit_codes.FAILED if self._outcome.state == "failed" else exit_codes.OVER
@@ -177,9 +185,8 @@ def run_node(run_url: str, number: int, name: str, nodes_on_host: int = 1) -> in
         raise FatalError(f"{run_url} has no submission {number}. Is the storage the same on every node?")
     publisher = Publisher(run.storage)
     try:
-        config = submission.config
-        os.environ.update(WORKER_DEFAULTS | dict(os.environ) | config.env | {"LAUNCHER_RUN": run.url})
-        os.chdir(submission.record.workdir)
+        check_version(submission)
+        os.environ.update(WORKER_DEFAULTS | dict(os.environ) | submission.config.env)
         return Agent(submission, name, nodes_on_host, publisher).run()
     except FatalError as error:
         record_failure(submission, Outcome(state="failed", error=describe_failure(error, Vitals())))

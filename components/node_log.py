@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+from collections.abc import Callable
 
 from trainer.config.credentials import is_secret_variable
 from trainer.run.journal import Journal
@@ -15,8 +16,7 @@ _SHORTEST_SECRET = 8
 class NodeLog:
     def __init__(self, publisher: Publisher, submission: int, node_id: str) -> None:
         self._journal = Journal(publisher, f"logs/{submission:06d}/{node_id}")
-        secrets = (value for name, value in os.environ.items() if is_secret_variable(name, value))
-        self._secrets = [value for value in secrets if len(value) >= _SHORTEST_SECRET]
+        self.masked = secret_masker()
 
     def write(self, source: str, text: str) -> None:
         text = self.masked(text)
@@ -24,7 +24,15 @@ class NodeLog:
         with contextlib.suppress(OSError, ValueError):
             print(f"[{source}] {text}", flush=True)
 
-    def masked(self, text: str) -> str:
-        for secret in self._secrets:
+
+def secret_masker() -> Callable[[str], str]:
+    """Hides the secrets that are in the environment now."""
+    found = (value for name, value in os.environ.items() if is_secret_variable(name, value))
+    secrets = [value for value in found if len(value) >= _SHORTEST_SECRET]
+
+    def masked(text: str) -> str:
+        for secret in secrets:
             text = text.replace(secret, "***")
         return text
+
+    return masked

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from launcher.freezing.settings import Code, Commands
 from trainer.config.model import S3, Config
 from trainer.config.reader import read_file
 from trainer.config.section import Section
+from trainer.config.tasks import split_task
 from trainer.config.values import Location, RunName
 
 
@@ -15,6 +17,15 @@ class Spec(Config):
     # A key added here also belongs in the trainer's LAUNCHER_KEYS. Then run `python -m launcher.reference`.
     image: str | None = None
     """The container image, for schedulers that run one."""
+    code: Code = Code()
+    setup: Commands = ()
+    """Shell commands that each node runs before its workers start, such as `pip install timm`."""
+
+    @property
+    def entry_file(self) -> Path | None:
+        """The file that the workers run, unless the task is a module's or a recipe."""
+        home, _ = split_task(self.task)
+        return Path(home) if home.endswith(".py") else None
 
     def config(self) -> Config:
         """The part that the trainer reads."""

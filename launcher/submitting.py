@@ -1,16 +1,18 @@
 """From a spec to a job: the checks, the record in the run's folder, and the call to the scheduler."""
 
 import contextlib
+import sys
 import time
 from pathlib import Path
 
+from launcher.freezing.freezer import freeze
 from launcher.runs import job_state
 from launcher.schedulers.base import Launch, Scheduler
 from launcher.spec import Spec
 from trainer.errors import ConfigError
-from trainer.run import admission
+from trainer.run import admission, code
 from trainer.run.folder import RunFolder, Submission
-from trainer.run.records import Failure, Outcome
+from trainer.run.records import Failure, FrozenCode, Outcome
 from trainer.storage import StorageError, check_storage, open_storage
 
 
@@ -42,6 +44,7 @@ def submit(
     record = admission.next_record(previous, spec, name, workdir)
     launch = Launch(spec, workdir, record.number, attached)
     scheduler.check(launch)
+    record = record.replace(code=_store_code(launch, scheduler, run, previous))
     submission = admission.admit(run, previous, record)
     try:
         submission.set_handle(scheduler.submit(launch, submission))
@@ -51,6 +54,18 @@ def submit(
             submission.end(Outcome(state="failed", error=failure))
         raise
     return submission
+
+
+def _store_code(
+    launch: Launch, scheduler: Scheduler, run: RunFolder, previous: Submission | None
+) -> FrozenCode:
+    frozen = freeze(launch.spec, launch.workdir, nodes_see_workdir=scheduler.sees_workdir)
+    code.store(run.storage, frozen.archive)
+    if frozen.note:
+        print(frozen.note, file=sys.stderr)
+    if previous and previous.record.code and previous.record.code.digest != frozen.code.digest:
+        print(f"The code has changed since submission {previous.number}. The run goes on with the new code.")
+    return frozen.code
 
 
 def cancel(submission: Submission, scheduler: Scheduler) -> None:

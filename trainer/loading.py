@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -13,6 +14,7 @@ from trainer import seeds
 from trainer.config import Config
 from trainer.config.tasks import RECIPES
 from trainer.errors import ConfigError
+from trainer.run.code import PATH_VARIABLE
 from trainer.shadowing import OUR_PACKAGES, holds_module, restore_user_paths
 from trainer.task import Task
 
@@ -31,13 +33,15 @@ def seed_construction(config: Config) -> None:
 
 
 def import_object(reference: str) -> Any:
-    """What `file.py:Name` or `module:Name` names. Both are looked for from the working directory."""
+    """What `file.py:Name` or `module:Name` names. Looked for in the frozen code, else from here."""
     place, _, name = reference.rpartition(":")
     if not place:
         raise ConfigError(f"'{reference}' must be written as file.py:Name or module:Name.")
     restore_user_paths()
-    path = Path(place).resolve() if place.endswith(".py") else None
-    folders = [Path.cwd(), *([path.parent] if path else [])]
+    frozen = [Path(folder) for folder in os.environ.get(PATH_VARIABLE, "").split(os.pathsep) if folder]
+    homes = frozen or [Path.cwd()]
+    path = (homes[0] / place).resolve() if place.endswith(".py") else None
+    folders = [*reversed(homes), *([path.parent] if path else [])]
     for folder in folders:
         if str(folder) not in sys.path:
             sys.path.insert(0, str(folder))

@@ -1,10 +1,10 @@
 """Commands that work on a run's checkpoints."""
 
+import functools
 import json
 import os
 import subprocess
 import sys
-import tempfile
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,7 @@ from launcher.commands.observe import json_option, run_argument
 from launcher.runs import find_submission
 from launcher.spec import load_spec
 from trainer.checkpoint.catalog import Catalog, CheckpointId, Damaged
-from trainer.errors import ConfigError
-from trainer.shadowing import PYTHON
+from trainer.run.folder import Submission
 from trainer.storage.parallel import parallel_map
 
 checkpoint_option = click.option(
@@ -51,20 +50,23 @@ def checkpoints_command(run: str, verify: bool, as_json: bool) -> None:
 @json_option
 def evaluate_command(run: str, checkpoint: str, as_json: bool) -> None:
     """Scores a checkpoint on this box: with the spec as it is now if RUN is one, else as it was submitted."""
+    from components.preparation import prepare  # Other commands start faster without it.
+
     submission = find_submission(run)
     step = Catalog(submission.run.storage).select(checkpoint).step
-    config, workdir = submission.config, Path(submission.record.workdir)
+    record, secrets = submission.record, {}
     if Path(run).is_file():
-        spec = load_spec(Path(run)).config()
-        train = config.train.model_copy(update={"precision": spec.train.precision})
-        config, workdir = spec.model_copy(update={"train": train}), Path(run).absolute().parent
-    if not workdir.is_dir():
-        raise ConfigError(f"The run's task was in {workdir}, which is not here. Give its spec file as RUN.")
-    with tempfile.TemporaryDirectory() as folder:
-        output = Path(folder, "scores.json")
-        environment = {"PYTHONHASHSEED": "0"} | os.environ | config.env
+        spec = load_spec(Path(run))
+        train = submission.config.train.model_copy(update={"precision": spec.train.precision})
+        stored, secrets = spec.model_copy(update={"train": train}).stored(), spec.secrets()
+        record = record.replace(spec=stored, workdir=str(Path(run).absolute().parent), code=None)
+    os.environ.update({"PYTHONHASHSEED": "0"} | os.environ | secrets)
+    log = functools.partial(print, file=sys.stderr)
+    with prepare(Submission(submission.run, record), log, training=False) as ready:
+        output = ready.scratch / "scores.json"
         arguments = ["evaluate", submission.run.url, str(step), str(output)]
-        _run_with_torch(arguments, input=json.dumps(config.stored()).encode(), cwd=workdir, env=environment)
+        settings = json.dumps(ready.submission.config.stored()).encode()
+        _run_with_torch(arguments, ready.python, input=settings)
         scores = json.loads(output.read_text())
     if as_json:
         print(json.dumps({"step": step, "validation": scores}, indent=2))
@@ -90,9 +92,11 @@ def export_command(run: str, output: Path, checkpoint: str) -> None:
     print(f"Wrote the weights of step {step} to {output}")
 
 
-def _run_with_torch(arguments: list[str], **options: Any) -> None:
+def _run_with_torch(arguments: list[str], python: str = sys.executable, **options: Any) -> None:
     # What the task prints goes to stderr, so that stdout holds just the result.
-    done = subprocess.run([*PYTHON, "-m", "trainer.offline", *arguments], stdout=2, check=False, **options)
+    done = subprocess.run(
+        [python, "-P", "-m", "trainer.offline", *arguments], stdout=2, check=False, **options
+    )
     if done.returncode:
         sys.exit(2 if done.returncode == 2 else 1)
 

@@ -44,6 +44,8 @@ class JobState:
 class Scheduler(ABC):
     foreground = False
     """Whether submit waits by default, and signals to a waiting submit stop the run."""
+    sees_workdir = False
+    """Whether nodes find the spec's folder at its own path, so that data in it need not be frozen."""
 
     def check(self, launch: Launch) -> None:  # noqa: B027
         """Raises `ConfigError` for what cannot work here. It runs before anything is written."""

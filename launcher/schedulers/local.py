@@ -18,6 +18,7 @@ from trainer.shadowing import PYTHON
 
 class LocalScheduler(Scheduler):
     foreground = True
+    sees_workdir = True
 
     def __init__(self) -> None:
         self._supervisor: subprocess.Popen[bytes] | None = None

@@ -11,6 +11,7 @@ import time
 from dataclasses import dataclass
 
 from components import budget, exit_codes, lifeline
+from components.preparation import scratch
 from launcher.schedulers.local import visible_gpus
 from trainer.run.folder import RunFolder, Submission
 from trainer.run.presence import present
@@ -123,6 +124,7 @@ def main() -> int:
     assert submission
     with present(submission):
         Supervisor(submission).run()
+        scratch.sweep()  # What killed nodes left.
     return 0
 
 

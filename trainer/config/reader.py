@@ -16,7 +16,7 @@ from trainer.config.task_check import check_task, missing_file
 from trainer.config.tasks import split_task
 from trainer.errors import ConfigError
 
-LAUNCHER_KEYS = ("image", "setup", "script", "kubernetes", "docker", "slurm", "ray")
+LAUNCHER_KEYS = ("image", "code", "setup", "script", "kubernetes", "docker", "slurm", "ray")
 """Top-level keys that only the launcher reads."""
 
 _MOST_PROBLEMS = 50

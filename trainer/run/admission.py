@@ -8,6 +8,7 @@ from trainer.config import Config
 from trainer.run.folder import RunFolder, Submission
 from trainer.run.identity import refuse_changes, settle_micro_batch, spec_identity
 from trainer.run.records import Failure, Outcome, Submitted
+from trainer.version import own_version
 
 C = TypeVar("C", bound=Config)
 
@@ -42,7 +43,10 @@ def next_record(
     previous: Submission | None, config: Config, scheduler: str, workdir: os.PathLike[str]
 ) -> Submitted:
     number = previous.number + 1 if previous else 1
-    return Submitted(number=number, scheduler=scheduler, spec=config.stored(), workdir=os.fspath(workdir))
+    spec, version = config.stored(), own_version()
+    return Submitted(
+        number=number, scheduler=scheduler, spec=spec, workdir=os.fspath(workdir), version=version
+    )
 
 
 def admit(run: RunFolder, previous: Submission | None, record: Submitted) -> Submission:

@@ -31,6 +31,18 @@ class Versioned(Record):
     format: int = FORMAT
 
 
+class FrozenCode(Record):
+    """Names an archive in the run's `code/`. The paths are those of the submitting machine."""
+
+    digest: str = Field(pattern=r"^[0-9a-f]{64}$")
+    root: str
+    """The folder that the archive's names are relative to."""
+    home: str
+    """The spec's folder."""
+    entry: str | None = None
+    """The task's file, or the script."""
+
+
 class Submitted(Versioned):
     """One `launcher submit`. Writing it with put-if-absent is what admits only one of two at once."""
 
@@ -40,6 +52,9 @@ class Submitted(Versioned):
     """Resolved, and without secrets."""
     workdir: str
     """The spec's folder, where the task runs."""
+    code: FrozenCode | None = None
+    version: str | None = None
+    """Of the elastic-launcher that submitted."""
     time: float = Field(default_factory=time.time)
 
 

@@ -1,0 +1,48 @@
+"""The frozen code, unpacked on a node."""
+
+import contextlib
+import os
+from pathlib import Path
+
+from trainer.run.code import fetch, unpack
+from trainer.run.records import FrozenCode
+from trainer.run.retry import patiently
+from trainer.storage import Storage
+
+_LINKED_PARENTS = 2
+_MOST_LINKS_IN_A_PARENT = 1000
+
+
+class CodeCopy:
+    """Each file has its original path below `mirror`, so paths from one file to another still hold."""
+
+    def __init__(self, storage: Storage, code: FrozenCode, mirror: Path) -> None:
+        self._mirror = mirror
+        self.home = self._twin(code.home)
+        self.entry = self._twin(code.entry) if code.entry else None
+        root = self._twin(code.root)
+        self.home.mkdir(parents=True)
+        unpack(patiently(lambda: fetch(storage, code.digest), 60.0), root)
+        self._root = root
+        for folder in [Path(found) for found, _, _ in os.walk(root)]:
+            self._link_what_was_left_out(folder)
+        for parent in root.parents[:_LINKED_PARENTS]:
+            if parent.is_relative_to(mirror):
+                self._link_what_was_left_out(parent, _MOST_LINKS_IN_A_PARENT)
+
+    def find(self, original: str) -> Path | None:
+        """The frozen file or folder that stands for a path of the submitting machine."""
+        twin = self._twin(original)
+        return twin if twin.is_relative_to(self._root) and twin.exists() and twin.resolve() == twin else None
+
+    def _twin(self, original: str) -> Path:
+        return self._mirror / os.path.normpath(f"/{original}").lstrip("/")
+
+    def _link_what_was_left_out(self, folder: Path, most: int | None = None) -> None:
+        """Where the original is in sight, `Path(__file__).parent / "data"` goes on finding ignored data."""
+        with contextlib.suppress(OSError):
+            originals = list(Path("/", folder.relative_to(self._mirror)).iterdir())
+            for original in originals if most is None or len(originals) <= most else ():
+                if original.name != "__pycache__" and not self._mirror.is_relative_to(original):
+                    with contextlib.suppress(FileExistsError):
+                        (folder / original.name).symlink_to(original)

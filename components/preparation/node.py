@@ -1,0 +1,110 @@
+"""The one call that an agent, or an engine's worker, makes before it runs a submission's code."""
+
+import contextlib
+import os
+import socket
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from components.preparation import setup_commands
+from components.preparation.code_copy import CodeCopy
+from components.preparation.scratch import scratch_folder
+from components.preparation.versions import check_version
+from trainer.checkpoint.catalog import Catalog
+from trainer.config.tasks import split_task
+from trainer.errors import ConfigError, FatalError
+from trainer.run.code import PATH_VARIABLE
+from trainer.run.folder import Submission
+from trainer.run.retry import patiently
+
+
+@dataclass(frozen=True)
+class Prepared:
+    submission: Submission
+    """The same one, with paths that hold on this node. Build the task from its `config`."""
+    python: str
+    """The interpreter that sees what `setup` installed."""
+    scratch: Path
+    """A private folder that is removed at the end."""
+
+
+@contextlib.contextmanager
+def prepare(
+    submission: Submission,
+    log: Callable[[str], None] = print,
+    stopping: Callable[[], bool] = lambda: False,
+    *,
+    training: bool = True,
+) -> Iterator[Prepared]:
+    """Checks the version, unpacks the code, enters the working directory, applies `env` and runs `setup`.
+
+    It changes this process's directory, environment and import path for good. A `FatalError` says why the
+    node cannot get ready, and `Interrupted` that `stopping` turned true meanwhile.
+    """
+    if warning := check_version(submission):
+        log(warning)
+    record = submission.record
+    os.environ.update(submission.config.env | {"LAUNCHER_RUN": submission.run.url})
+    with contextlib.ExitStack() as stack:
+        try:
+            scratch = stack.enter_context(scratch_folder())
+            copy = record.code and CodeCopy(submission.run.storage, record.code, scratch / "code")
+        except OSError as error:
+            raise FatalError(
+                f"Cannot unpack the code on {socket.gethostname()}: {error}. "
+                "Set TMPDIR to a writable folder with room."
+            ) from error
+        spec = _with_frozen_entry(record.spec, copy)
+        if training:
+            spec = _with_reachable_weights(spec, submission, copy)
+        _enter(record.workdir, copy)
+        python = sys.executable
+        if commands := record.spec.get("setup"):
+            python = setup_commands.enter_overlay(scratch / "venv")
+            for command in commands:
+                setup_commands.run_command(command, log, stopping)
+            setup_commands.import_from_overlay(scratch / "venv")
+        yield Prepared(Submission(submission.run, record.replace(spec=spec)), python, scratch)
+
+
+def _enter(workdir: str, copy: CodeCopy | None) -> None:
+    if copy:
+        # A folder of the project that is on the path (by PYTHONPATH, or an editable install) is frozen too.
+        listed = [os.environ.get(name, "").split(os.pathsep) for name in ("PYTHONPATH", "LAUNCHER_USER_PATH")]
+        entries = [Path(workdir, entry).resolve() for entry in (*listed[0], *listed[1], *sys.path) if entry]
+        twins = dict.fromkeys([copy.home, *filter(None, (copy.find(str(entry)) for entry in entries))])
+        os.environ.update({"LAUNCHER_CODE": str(copy.home), PATH_VARIABLE: os.pathsep.join(map(str, twins))})
+    try:
+        os.chdir(workdir)
+    except OSError as error:
+        if copy is None:
+            raise ConfigError(f"The run has no frozen code, and {workdir} is not here.") from error
+        os.chdir(copy.home)
+
+
+def _with_frozen_entry(spec: dict[str, Any], copy: CodeCopy | None) -> dict[str, Any]:
+    if not (copy and copy.entry):
+        return spec
+    if spec.get("script"):
+        return spec | {"script": [str(copy.entry), *spec["script"][1:]]}
+    return spec | {"task": f"{copy.entry}:{split_task(spec['task'])[1]}"}
+
+
+def _with_reachable_weights(
+    spec: dict[str, Any], submission: Submission, copy: CodeCopy | None
+) -> dict[str, Any]:
+    weights = spec.get("train", {}).get("init_from")
+    if not weights or weights.startswith("s3://") or os.access(weights, os.R_OK):
+        return spec
+    if frozen := copy and copy.find(weights):
+        return spec | {"train": spec["train"] | {"init_from": str(frozen)}}
+    if patiently(Catalog(submission.run.storage).newest, 60.0):  # A resume does not read it.
+        return spec
+    raise ConfigError(
+        f"train.init_from is {weights}, which {socket.gethostname()} cannot see. Put it in a bucket and give "
+        "its s3:// URL, mount it at that path on every node, or keep it beside the spec and out of "
+        ".gitignore, so that it is frozen with the code."
+    )

@@ -1,0 +1,123 @@
+"""Packs the selected files into the same bytes wherever and whenever they are packed."""
+
+import io
+import os
+import tarfile
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from launcher.freezing.ignore_rules import IgnoreRules
+from launcher.freezing.selection import Selection, may_hold_secrets
+from launcher.spec import Spec
+from trainer.errors import ConfigError
+from trainer.run.code import digest_of
+from trainer.run.records import FrozenCode
+
+_SMALLEST_COST = 4096
+"""What any file counts for, as it does on a disk. So the limit also bounds how many there are."""
+_MOST_SURVEYED = 200_000
+
+
+@dataclass(frozen=True)
+class Frozen:
+    code: FrozenCode
+    archive: bytes
+    note: str | None = None
+    """What the user should be told."""
+
+
+def freeze(spec: Spec, workdir: Path, *, nodes_see_workdir: bool) -> Frozen:
+    """Writes nothing. Nodes that see the spec's folder can do without its data, if that is too big."""
+    home, limit = workdir.resolve(), spec.code.max_size
+    entry = _real_entry(spec.entry_file, home)
+    folders = [home, *([entry.parent] if entry and not entry.is_relative_to(home) else [])]
+    storage = None if "://" in spec.storage else Path(spec.storage).resolve()
+    selection = Selection(storage, IgnoreRules().with_patterns(home, spec.code.ignore))
+    note = None
+    files = _within(limit, selection, folders)
+    if files is None and nodes_see_workdir:
+        selection = replace(selection, only_sources=True)
+        files = _within(limit, selection, folders)
+        note = (
+            f"{home} holds more than code.max_size ({_size(limit)}), so only its source files are frozen, "
+            "and the rest is read in place. Listing your data in .gitignore ends this notice."
+        )
+    root = Path(os.path.commonpath(folders))
+    if files is None:
+        raise ConfigError(_refusal(limit, root, _survey(selection, folders)))
+    archive = _pack(root, files | ({entry} if entry else set()))
+    code = FrozenCode(digest=digest_of(archive), root=str(root), home=str(home), entry=entry and str(entry))
+    return Frozen(code, archive, note)
+
+
+def _real_entry(entry: Path | None, home: Path) -> Path | None:
+    """A linked file imports the neighbours of its target, as it does under `python file.py`."""
+    if entry is None or (entry.is_relative_to(home) and not entry.is_symlink()):
+        return entry
+    return entry.resolve()
+
+
+def _files(selection: Selection, folders: list[Path]) -> Iterator[tuple[Path, int]]:
+    seen: set[Path] = set()
+    for folder in folders:
+        for path, size in selection.files(folder):
+            if path not in seen:
+                seen.add(path)
+                yield path, max(size, _SMALLEST_COST)
+
+
+def _within(limit: int, selection: Selection, folders: list[Path]) -> set[Path] | None:
+    files = set()
+    for path, size in _files(selection, folders):
+        if (limit := limit - size) < 0:
+            return None
+        files.add(path)
+    return files
+
+
+def _survey(selection: Selection, folders: list[Path]) -> dict[Path, int]:
+    return dict(pair for pair, _ in zip(_files(selection, folders), range(_MOST_SURVEYED), strict=False))
+
+
+def _refusal(limit: int, root: Path, sizes: dict[Path, int]) -> str:
+    files = Counter({path.relative_to(root): size for path, size in sizes.items()})
+    folders: Counter[str] = Counter()
+    for path, size in files.items():
+        if len(path.parts) > 1:
+            folders[f"{path.parts[0]}/"] += size
+    biggest = [*folders.most_common(3), *files.most_common(5)]
+    total = f"{'over ' if len(sizes) == _MOST_SURVEYED else ''}{_size(files.total())}"
+    return "\n".join(
+        [
+            f"The code in {root} is too big to freeze: {total}, and code.max_size is {_size(limit)}. "
+            "The biggest:",
+            *(f"{_size(size):>12}  {name}" for name, size in sorted(biggest, key=lambda pair: -pair[1])),
+            "List what is not code in .gitignore or under code.ignore, and let the nodes read data from a "
+            "volume or a bucket. To send it all along, raise code.max_size.",
+        ]
+    )
+
+
+def _pack(root: Path, files: set[Path]) -> bytes:
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w", format=tarfile.PAX_FORMAT, encoding="utf-8") as archive:
+        for path in sorted(files):
+            try:
+                data, executable = path.read_bytes(), path.stat().st_mode & 0o100
+            except FileNotFoundError:
+                continue
+            except OSError as error:
+                raise ConfigError(
+                    f"Cannot freeze {path}: {error.strerror}. Make it readable, or list it in .gitignore."
+                ) from error
+            if not may_hold_secrets(path, data):
+                member = tarfile.TarInfo(path.relative_to(root).as_posix())
+                member.size, member.mode = len(data), 0o755 if executable else 0o644
+                archive.addfile(member, io.BytesIO(data))
+    return buffer.getvalue()
+
+
+def _size(size: int) -> str:
+    return f"{size / 2**20:,.1f} MiB" if size >= 2**20 else f"{size / 2**10:.0f} KiB"

@@ -1,0 +1,54 @@
+"""A run's frozen code: a tar archive that is named after its SHA-256."""
+
+import gzip
+import hashlib
+import io
+import tarfile
+import zlib
+from pathlib import Path, PurePosixPath
+
+from trainer.errors import FatalError
+from trainer.storage import MissingObject, Storage
+
+PATH_VARIABLE = "LAUNCHER_CODE_PATH"
+"""The folders of the unpacked copy that imports come from. The first stands for the spec's folder."""
+
+
+def digest_of(archive: bytes) -> str:
+    return hashlib.sha256(archive).hexdigest()
+
+
+def store(storage: Storage, archive: bytes) -> None:
+    """Writes even what is there already, so that submitting again mends a damaged copy."""
+    storage.write(_key(digest_of(archive)), gzip.compress(archive, compresslevel=1, mtime=0))
+
+
+def fetch(storage: Storage, digest: str) -> bytes:
+    where, remedy = f"The frozen code {storage.url}/{_key(digest)}", "Submit the spec again."
+    try:
+        archive = gzip.decompress(storage.read(_key(digest)))
+    except MissingObject:
+        raise FatalError(f"{where} is missing. {remedy}") from None
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        raise FatalError(f"{where} is damaged. {remedy}") from None
+    if digest_of(archive) != digest:
+        raise FatalError(f"{where} is damaged: it does not match its checksum. {remedy}")
+    return archive
+
+
+def unpack(archive: bytes, folder: Path) -> None:
+    """Makes plain files below a fresh folder and nothing else: no link, no device, no special mode."""
+    with tarfile.open(fileobj=io.BytesIO(archive), mode="r:", encoding="utf-8") as members:
+        for member in members:
+            name = PurePosixPath(member.name)
+            content = members.extractfile(member) if member.isreg() else None
+            if content is None or name.is_absolute() or ".." in name.parts:
+                raise FatalError(f"The frozen code holds {member.name!r}, which is no plain file inside it.")
+            path = folder / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content.read())
+            path.chmod(0o755 if member.mode & 0o100 else 0o644)
+
+
+def _key(digest: str) -> str:
+    return f"code/{digest}.tar.gz"
