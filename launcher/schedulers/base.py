@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from launcher.spec import Spec
 from trainer.errors import ConfigError
@@ -41,6 +41,15 @@ class JobState:
     """Why nodes are not running or why they ended, in the scheduler's words."""
 
 
+@dataclass(frozen=True)
+class Finding:
+    """One line of `launcher doctor`."""
+
+    level: Literal["ok", "warning", "problem"]
+    text: str
+    remedy: str = ""
+
+
 class Scheduler(ABC):
     foreground = False
     """Whether submit waits by default, and signals to a waiting submit stop the run."""
@@ -49,6 +58,12 @@ class Scheduler(ABC):
 
     def check(self, launch: Launch) -> None:  # noqa: B027
         """Raises `ConfigError` for what cannot work here. It runs before anything is written."""
+
+    def doctor(self, launch: Launch | None) -> Iterable[Finding]:
+        """Checks access, rights and GPUs, for a spec if there is one. A `FatalError` counts as a problem."""
+        if launch:
+            self.check(launch)
+            yield Finding("ok", "The scheduler accepts the spec.")
 
     @abstractmethod
     def render(self, launch: Launch) -> str:
