@@ -26,6 +26,8 @@ from components.preparation import Interrupted, check_version, prepare
 from components.worker_process import Seat, WorkerProcess
 from trainer.errors import FatalError
 from trainer.failures import describe_failure
+from trainer.metrics.collector import NodeCollector
+from trainer.metrics.endpoint import serving
 from trainer.run.folder import RunFolder, Submission
 from trainer.run.journal import EventLog
 from trainer.run.publisher import Publisher
@@ -63,7 +65,8 @@ class Agent:
         self._slots = [Slot(rank) for rank in range(self._config.resources.workers_per_node)]
         self._pulse = Pulse(name, len(self._slots))
         self._log = NodeLog(publisher, submission.number, self._pulse.node.id)
-        self._events = EventLog(publisher)
+        self._events, self._publisher = EventLog(publisher), publisher
+        self._metrics = NodeCollector(self._config.name, name, self._config.resources.gpus)
         self._stop, self._deadline = Stop.NO, math.inf
         self._outcome: Outcome | None = None
 
@@ -81,6 +84,7 @@ class Agent:
         log = functools.partial(self._log.write, self._pulse.node.name)
         with (
             contextlib.suppress(Interrupted),
+            serving(self._metrics, self._submission, self._publisher, self._pulse.node.addresses[0], log),
             prepare(self._submission, log, lambda: bool(self._stop)) as ready,
         ):
             self._submission = ready.submission
@@ -116,12 +120,14 @@ class Agent:
         source = f"{node.name}/{slot.local_rank}"
         self._pulse.living |= {member_id}
         slot.worker = WorkerProcess(seat, lambda text: self._log.write(source, text))
+        self._metrics.add_worker(slot.local_rank, slot.worker.vitals)
 
     def _bury(self, slot: Slot, worker: WorkerProcess) -> None:
         # First of all, since the survivors' regroup waits for this news.
         self._pulse.living -= {worker.seat.member_id}
         worker.kill()
         slot.worker, failure = None, worker.reap()
+        self._metrics.remove_worker(slot.local_rank, failure)
         slot.failed_starts = 0 if worker.vitals.generation else slot.failed_starts + 1
         self._look_at_folder()
         if failure and not self._outcome:

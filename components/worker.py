@@ -114,6 +114,7 @@ class Worker:
                 ) from error
             raise
         self._failed_connects = 0
+        group.cause = previous.verdict.cause if previous else None
         if group.rank == 0:
             self._announce(generation, previous, group)
         return group

@@ -36,6 +36,8 @@ class Group:
     """Whether the others can go on when one leaves."""
     enough: bool = True
     """Whether it has the run's minimum of nodes."""
+    cause: str | None = None
+    """Why the group before this one ended, if this worker knows."""
     broken: threading.Event = field(default_factory=threading.Event)
     newcomers: threading.Event = field(default_factory=threading.Event)
     pending: list[Work] = field(default_factory=list)

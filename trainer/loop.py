@@ -42,10 +42,15 @@ class Trainer:
         self.job, self._vitals = job, vitals
         self.events = EventLog(publisher)
         self.state = TrainState(job.task, config, job.runtime)
-        destination = Destination(run, Catalog(run.storage), self.events, config.checkpoint.keep)
+        destination = Destination(
+            run, Catalog(run.storage), self.events, config.checkpoint.keep, vitals.dials
+        )
         # History first, so that a resume from the checkpoint leaves no gap in it.
         self._saver = Saver(destination, config.checkpoint, before_commit=publisher.flush)
-        self.reporter = Reporter(submission, job, self.state, self._saver, publisher, self.events)
+        self.reporter = Reporter(
+            submission, job, self.state, self._saver, publisher, self.events, vitals.dials
+        )
+        self._meter = self.reporter.meter
         self._stepper = Stepper(job, self.state, vitals)
         self._synchronizer = Synchronizer(run, job, self.state, self._saver, self.reporter, vitals)
         self._group = Group()
@@ -82,7 +87,8 @@ class Trainer:
         votes = self._poll()
         while True:
             if self._validation_due() and not (votes.leaving or votes.cancelled):
-                self._validate()
+                with self._meter.validating():
+                    self._validate()
                 votes = self._poll()
                 continue
             if self._finished():
@@ -154,9 +160,10 @@ class Trainer:
             validation=finite_or_none(state.board.scores) if state.board.validated_step == state.step else {},
             identity=self.job.identity(),
             objects=(),
-        )
+        ).with_ledger(self._meter.ledger())
         self._vitals.expect(self.job.config.recovery.slow_timeout)
         self._saver.save(self._group, state.state_dict(), draft, state.version)
+        self._meter.charge("checkpoint")
 
     def _is_permanent(self) -> bool:
         return self.job.plan.is_due(self.state.step, self.job.config.checkpoint.permanent_every)
@@ -171,6 +178,7 @@ class Trainer:
         pause = 0.002
         while self._poll().saving:
             time.sleep(pause := min(1.5 * pause, 0.1))
+        self._meter.charge("checkpoint")
 
     def _end(self, state: State, exit: Exit) -> Exit:
         self.reporter.activity = "stopping"
@@ -189,6 +197,7 @@ class Trainer:
                 f"{patience:.0f} s (recovery.min_nodes_timeout). The run is saved; submit it again to resume."
             )
         time.sleep(0.05)
+        self._meter.charge("recovery")
         return self._poll()
 
     def _votes(self) -> Votes:

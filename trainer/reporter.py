@@ -1,5 +1,6 @@
 """Tells the run's folder and the console what the loop does. Rank 0 writes; any worker can take over."""
 
+import contextlib
 import json
 import re
 import time
@@ -10,10 +11,13 @@ from typing import Any
 from trainer.checkpoint.saver import Saver
 from trainer.group import Group
 from trainer.job import Job
+from trainer.metrics.dials import Dials
+from trainer.metrics.meter import Meter
+from trainer.metrics.readings import Readings
 from trainer.run.folder import Submission
 from trainer.run.journal import EventLog, Journal, Row, encode_row, finite_or_none, read_history
 from trainer.run.publisher import Publisher
-from trainer.run.records import Activity, BestScore, Outcome, Progress, State
+from trainer.run.records import Activity, BestScore, Ledger, Outcome, Progress, State
 from trainer.run.retry import patiently
 from trainer.state import TrainState
 from trainer.step import StepResult
@@ -32,6 +36,7 @@ class Reporter:
         saver: Saver,
         publisher: Publisher,
         events: EventLog,
+        dials: Dials,
     ) -> None:
         self._submission, self._job, self._state, self._saver = submission, job, state, saver
         self._publisher, self.events = publisher, events
@@ -43,6 +48,8 @@ class Reporter:
         self._loss: float | None = None
         self._last_step: tuple[float, int] | None = None
         self.activity: Activity = "training"
+        self.meter = Meter(submission, dials)
+        self.readings = Readings(job, state, dials, self.progress)
 
     def attach(self, group: Group, unwritten: Sequence[Row]) -> None:
         self._group = group
@@ -56,6 +63,7 @@ class Reporter:
             self._add_row(row)
 
     def detach(self) -> None:
+        self.readings.stop()
         self._publisher.withdraw(self._progress_key)
 
     def unwritten_rows(self) -> list[Row]:
@@ -72,11 +80,19 @@ class Reporter:
         if self._history:
             self._publisher.publish(self._progress_key, lambda: self.progress().encode())
 
-    def rewind(self) -> None:
-        """Voids the rows of steps that were lost with all their workers."""
+    def rewind(self, saved: Ledger | None) -> None:
+        """Voids the rows of steps that were lost with all their workers, and books the loss."""
         self._add_row({"kind": "rewind", "step": self._state.step})
+        self.meter.start_cold(self._group, self._state.step, saved)
+        if self._history:
+            # At once, or a crash within the second would have the same loss booked again.
+            self._publisher.publish(self._progress_key, lambda: self.progress().encode())
+            with contextlib.suppress(StorageError):
+                self._publisher.flush()
 
     def stepped(self, result: StepResult) -> None:
+        self.meter.stepped(result)
+        self.readings.grad_norm = result.grad_norm
         now, step, job = time.monotonic(), self._state.step, self._job
         if self._last_step and self._last_step[1] != self._group.generation and self._history:
             pause = now - self._last_step[0]
@@ -120,6 +136,7 @@ class Reporter:
                 "checkpoint_step": saver.committed[0] if saver.committed_at else None,
                 "checkpoint_time": saver.committed_at,
                 "storage_error": str(saver.error) if isinstance(saver.error, StorageError) else None,
+                "ledger": self.meter.ledger(),
             }
         )
 
@@ -162,6 +179,7 @@ class Reporter:
         }
         if state.scaler.is_enabled():
             row |= {"loss_scale": state.scaler.get_scale(), "skipped_updates": state.board.skipped_updates}
+            self.readings.loss_scale = row["loss_scale"]
         self._add_row(row)
         if self._history:
             shown = {**row["terms"], "lr": max(row["lr"].values()), "grad norm": result.grad_norm}

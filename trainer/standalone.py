@@ -24,6 +24,7 @@ from trainer.group import Group, GroupBroken
 from trainer.job import Job
 from trainer.loading import build_task, seed_construction
 from trainer.loop import Exit, Trainer
+from trainer.metrics.without_agent import watched_vitals
 from trainer.run import admission
 from trainer.run.folder import RunFolder, Submission
 from trainer.run.presence import is_here, is_present, presence_of, present
@@ -92,11 +93,11 @@ def train_in_group(
     submission: Submission, group: Group, runtime: Runtime, make_task: Callable[[Config], Task] = build_task
 ) -> Outcome:
     """Trains an admitted submission. After an error that a restart may cure, it stays open."""
-    run, vitals = submission.run, Vitals()
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_stop_on_signals(vitals))
-        publisher = Publisher(run.storage)
+        publisher = Publisher(submission.run.storage)
         stack.callback(publisher.close)
+        vitals = stack.enter_context(watched_vitals(submission, group, publisher))
+        stack.enter_context(_stop_on_signals(vitals))
         try:
             job = Job(make_task(submission.config), submission.config, runtime)
             stack.callback(job.loader.close)

@@ -33,6 +33,7 @@ class Synchronizer:
                 "identity": self._job.identity(),
                 "saver": self._saver.standing(),
                 "rows": self._reporter.unwritten_rows(),
+                "meter": self._reporter.meter.standing(group),
             }
         )
         versions = [member["version"] for member in members]
@@ -45,14 +46,18 @@ class Synchronizer:
             self._hand_over(group, source, needed=versions[group.rank] != versions[source])
         if versions[source]:
             self._saver.regroup(group, [member["saver"] for member in members])
+            self._reporter.meter.take_over(group, members[source]["meter"])
         self.lineage = group.generation
+        self._reporter.readings.start()
 
     def _start_cold(self, group: Group) -> None:
         config, events = self._job.config, self._reporter.events
+        ledger = None
         if restored := restore_newest(self._run, group, events):
             manifest, saved = restored
             refuse_changes(manifest.identity, self._job.identity())
             self._load(saved)
+            ledger = manifest.ledger
             self._saver.committed, self._saver.committed_at = self._state.version, manifest.time
             if group.rank == 0:
                 events.record(
@@ -63,7 +68,7 @@ class Synchronizer:
                 start_from(self._job.task.model, config.train.init_from, config.s3)
             # Equal seeds give equal weights, unless the task draws them from somewhere else.
             self._hand_over(group, source=0, needed=group.rank != 0)
-        self._reporter.rewind()
+        self._reporter.rewind(ledger)
 
     def _hand_over(self, group: Group, source: int, needed: bool) -> None:
         if group.size == 1:

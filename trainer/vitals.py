@@ -4,6 +4,8 @@ import ctypes
 import enum
 import math
 
+from trainer.metrics.dials import Dials
+
 
 class Stop(enum.IntEnum):
     NO = 0
@@ -21,6 +23,7 @@ class Vitals(ctypes.Structure):
         ("rank", ctypes.c_int64),
         ("step", ctypes.c_int64),
         ("stop", ctypes.c_int64),
+        ("dials", Dials),
     )
     beat: int
     allowance: float
@@ -31,6 +34,7 @@ class Vitals(ctypes.Structure):
     step: int
     """The step in flight."""
     stop: int
+    dials: Dials
 
     def expect(self, seconds: float) -> None:
         self.allowance = seconds

@@ -10,7 +10,7 @@ from pydantic import ConfigDict
 
 from trainer.errors import CheckpointError, ConfigError
 from trainer.run.folder import DamagedRecord, read_record
-from trainer.run.records import Record, Scores, Versioned
+from trainer.run.records import Ledger, Record, Scores, Versioned
 from trainer.storage import MissingObject, Storage
 
 
@@ -66,6 +66,15 @@ class Manifest(Versioned):
     @property
     def size(self) -> int:
         return sum(stored.size for stored in self.objects)
+
+    @property
+    def ledger(self) -> Ledger | None:
+        """An extra key, since a declared one would change the checksum of a manifest without it."""
+        saved = (self.model_extra or {}).get("ledger")
+        return Ledger.model_validate(saved) if saved else None
+
+    def with_ledger(self, ledger: Ledger) -> Self:
+        return self.replace(ledger=ledger.model_dump())
 
     def sealed(self) -> Self:
         facts = self.model_dump(mode="json", exclude={"checksum", "format"}, exclude_unset=True)

@@ -7,13 +7,14 @@ import hashlib
 import threading
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from torch import Tensor
 
 from trainer.checkpoint.catalog import Catalog, Manifest, StoredObject
 from trainer.checkpoint.shards import as_bytes
+from trainer.metrics.dials import Dials
 from trainer.run.folder import RunFolder, read_record
 from trainer.run.journal import EventLog
 from trainer.run.records import Record
@@ -35,6 +36,7 @@ class Destination:
     catalog: Catalog
     events: EventLog
     keep: int
+    dials: Dials = field(default_factory=Dials)
 
 
 class _Abandoned(Exception):
@@ -107,7 +109,9 @@ class Upload:
             run.storage.create(manifest.id.manifest_key, manifest.encode())
 
         self._insist(commit)
-        seconds = time.monotonic() - self._started
+        seconds, dials = time.monotonic() - self._started, self._to.dials
+        dials.checkpoint_bytes, dials.checkpoint_seconds = manifest.size, seconds
+        dials.checkpoints += 1
         self._to.events.record(
             "checkpoint",
             f"Saved step {manifest.step} ({manifest.size / 2**20:.1f} MiB in {seconds:.2f} s)",
@@ -129,6 +133,7 @@ class Upload:
                 return action()
             except StorageError as error:
                 if self.error is None:
+                    self._to.dials.checkpoint_failures += 1
                     step = self._draft.step
                     self._to.events.record(
                         "storage-error", f"Saving step {step} is held up: {error}", step=step

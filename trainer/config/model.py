@@ -298,7 +298,9 @@ class Metrics(Section):
     """The Prometheus endpoint of each node."""
 
     port: Annotated[int, Field(ge=0, le=65535)] = 9400
-    """Its port."""
+    """Its port. If that is taken, or with 0, a node takes a free one, which `launcher monitor` finds."""
+    address: _Text | None = None
+    """What it listens on. Default: loopback for a run on one box, else every interface."""
 
 
 class Config(Section):

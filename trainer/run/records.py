@@ -13,6 +13,9 @@ State = Literal["pending", "running", "succeeded", "failed", "cancelled", "preem
 Activity = Literal["training", "waiting for nodes", "stopping", "preempted"]
 Scores = dict[str, float | None]
 """A score that is not finite is None, since JSON has no NaN."""
+KEPT = ("compute", "data", "communication")
+"""The phases of a step. In a ledger they hold only the steps that were kept."""
+RECOVERY_CAUSES = ("lost", "silent", "left", "joined", "restart")
 
 
 class Record(BaseModel):
@@ -90,6 +93,33 @@ class BestScore(Record):
     step: int
 
 
+class Ledger(Record):
+    """Where the run's wall time went and what failures cost it, over all its submissions."""
+
+    submission: int = 0
+    generation: int = 0
+    step: int = 0
+    time: float = 0.0
+    """Up to when it accounts, by its writer's clock."""
+    seconds: dict[str, float] = {}
+    """By phase: those in `KEPT`, and checkpoint, validation, startup, recovery and redone."""
+    recoveries: dict[str, int] = {}
+    last_recovery_seconds: float = 0.0
+    steps_redone: int = 0
+
+    @property
+    def kept_seconds(self) -> float:
+        return sum(self.seconds.get(phase, 0.0) for phase in KEPT)
+
+    def goodput(self, now: float | None = None) -> float:
+        """With `now`, a pause that is still going on counts too."""
+        wall = sum(self.seconds.values()) + (max(0.0, now - self.time) if now else 0.0)
+        return self.kept_seconds / wall if wall else 0.0
+
+    def charged(self, phase: str, seconds: float) -> Self:
+        return self.replace(seconds=self.seconds | {phase: self.seconds.get(phase, 0.0) + seconds})
+
+
 class Progress(Record):
     """How far the run is. The leader rewrites it about once a second."""
 
@@ -108,6 +138,7 @@ class Progress(Record):
     checkpoint_step: int | None = None
     checkpoint_time: float | None = None
     storage_error: str | None = None
+    ledger: Ledger | None = None
     time: float = Field(default_factory=time.time)
 
 
