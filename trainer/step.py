@@ -33,6 +33,7 @@ class StepResult:
     count: float = 0.0
     grad_norm: float = 0.0
     skipped: bool = False
+    own_micro_batches: int = 0
     data_seconds: float = 0.0
     """This worker's own, like the other times."""
     communication_seconds: float = 0.0
@@ -106,6 +107,7 @@ class Stepper:
         """Backward passes of this worker's micro-batches, for the objective Σ nᵢ·lossᵢ / Σ nᵢ."""
         job, plan, group = self._job, result.plan, self._group
         share = share_of(plan.micro_batches, group.rank, group.size)
+        result.own_micro_batches = len(share)
         counts: list[float] = [end - start for start, end in zip(plan.cuts, plan.cuts[1:], strict=False)]
         batches = (self._next_batch(result) for _ in share)
         if not share:

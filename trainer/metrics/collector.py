@@ -85,6 +85,7 @@ class NodeCollector(Collector):
 def _describe_worker(out: Exposition, worker: str, vitals: Vitals) -> None:
     dials = vitals.dials
     out.add("worker_steps_total", dials.own_steps, worker=worker)
+    out.add("worker_micro_batches_total", dials.own_micro_batches, worker=worker)
     for phase, seconds in zip(WORKER_PHASES, dials.seconds, strict=False):
         out.add("worker_seconds_total", seconds, worker=worker, phase=phase)
     out.add("worker_rank", vitals.rank if dials.in_group else None, worker=worker)

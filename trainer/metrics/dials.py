@@ -31,6 +31,7 @@ class Dials(ctypes.Structure):
         ("in_group", ctypes.c_bool),
         ("validating", ctypes.c_bool),
         ("own_steps", ctypes.c_double),
+        ("own_micro_batches", ctypes.c_double),
         ("seconds", ctypes.c_double * len(PHASES)),
         ("steps", ctypes.c_double),
         ("samples", ctypes.c_double),
@@ -47,6 +48,7 @@ class Dials(ctypes.Structure):
     in_group: bool
     validating: bool
     own_steps: float
+    own_micro_batches: float
     seconds: Any
     """By position in `PHASES`."""
     steps: float

@@ -20,6 +20,7 @@ FAMILIES = {
     "checkpoint_duration_seconds": "Time from that checkpoint's snapshot to its commit.",
     "crashes_total": "Workers of this node that crashed, by kind.",
     "worker_steps_total": "Steps that the worker took part in.",
+    "worker_micro_batches_total": "Its own micro-batches in those steps.",
     "worker_seconds_total": "The worker's time, by phase.",
     "worker_rank": "The worker's rank, while it is in a group.",
     "worker_validating": "1 while the worker validates.",

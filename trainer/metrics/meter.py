@@ -36,6 +36,7 @@ class Meter:
         seconds[_COMPUTE] += now - self._lap_started - result.data_seconds - result.communication_seconds
         self._lap_started, self._step = now, result.plan.step
         dials.own_steps += 1
+        dials.own_micro_batches += result.own_micro_batches
         if self._leads:
             dials.steps += 1
             dials.samples += result.plan.samples
