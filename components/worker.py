@@ -7,9 +7,10 @@ import signal
 import sys
 import threading
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import NoReturn
 
-from components import exit_codes, process_group
+from components import drill_notes, exit_codes, process_group
 from components.rendezvous.generation import Generation
 from components.rendezvous.joining import Rendezvous
 from components.rendezvous.messages import Roster, Rules, Verdict
@@ -53,6 +54,10 @@ class Worker:
         runtime = set_up_process(config, seat.local_rank, seat.workers_on_host)
         # All that is slow comes before joining, so that the others barely pause.
         self._trainer = Trainer(submission, Job(build_task(config), config, runtime), vitals, publisher)
+        if folder := os.environ.get(drill_notes.VARIABLE):
+            notes, task = drill_notes.DrillNotes(Path(folder)), self._trainer.job.task
+            self._trainer.hold = lambda step: notes.holds(step, vitals)
+            task.after_step = notes.noting(task.after_step, vitals)  # type: ignore[method-assign, assignment]
         nodes, recovery = config.resources.nodes, config.recovery
         self._rendezvous = Rendezvous(
             submission.run,

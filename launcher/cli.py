@@ -11,6 +11,7 @@ COMMANDS = {
     "init": "start",
     "validate": "start",
     "submit": "start",
+    "drill": "drill",
     "status": "observe",
     "logs": "observe",
     "list": "observe",

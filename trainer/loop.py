@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import time
+from collections.abc import Callable
 
 from trainer.checkpoint.catalog import Catalog, Manifest
 from trainer.checkpoint.saver import Saver
@@ -56,6 +57,8 @@ class Trainer:
         self._group = Group()
         self._short_of_nodes_since: float | None = None
         self._voted_to_leave = False
+        self.hold: Callable[[int], bool] = lambda _: False
+        """Whether to stand still after that step, while regrouping and saving go on. A drill sets it."""
 
     @property
     def has_state(self) -> bool:
@@ -106,7 +109,10 @@ class Trainer:
                 votes = self._wait_for_nodes()
                 continue
             self._short_of_nodes_since = None
-            result = self._stepper.step(self._votes)
+            if votes.held:
+                votes = self._idle()
+                continue
+            result = self._stepper.step(lambda: self._votes(self.state.step + 1))
             votes = self._observe(result.votes)
             self.reporter.stepped(result)
 
@@ -196,11 +202,14 @@ class Trainer:
                 f"Fewer than the minimum of {self.job.config.resources.nodes.min} nodes were left for "
                 f"{patience:.0f} s (recovery.min_nodes_timeout). The run is saved; submit it again to resume."
             )
-        time.sleep(0.05)
+        return self._idle()
+
+    def _idle(self) -> Votes:
+        time.sleep(0.02)
         self._meter.charge("recovery")
         return self._poll()
 
-    def _votes(self) -> Votes:
+    def _votes(self, step: int) -> Votes:
         stop, saver = self._vitals.stop, self._saver
         self._voted_to_leave = stop == Stop.LEAVE
         return Votes(
@@ -211,11 +220,12 @@ class Trainer:
             saving=saver.busy,
             save_overdue=saver.overdue,
             unwritten_rows=self.reporter.unwritten_count,
+            held=self.hold(step),
         )
 
     def _poll(self) -> Votes:
         self._vitals.wait_for_others()
-        return self._observe(Votes(*self._group.sum(self._votes())))
+        return self._observe(Votes(*self._group.sum(self._votes(self.state.step))))
 
     def _observe(self, votes: Votes) -> Votes:
         self._saver.observe(bool(votes.saving))

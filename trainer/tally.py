@@ -19,6 +19,7 @@ class Votes(NamedTuple):
     saving: float = 0
     save_overdue: float = 0
     unwritten_rows: float = 0
+    held: float = 0
 
 
 class Terms:

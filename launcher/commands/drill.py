@@ -1,0 +1,79 @@
+"""The command that puts a user's own task through faults."""
+
+import dataclasses
+import json
+import sys
+from pathlib import Path
+
+import click
+
+from launcher.commands.observe import json_option
+from launcher.commands.start import set_option, spec_argument
+from launcher.drill.faults import ALL_FAULTS, COMMON_FAULTS, Blow
+from launcher.drill.rehearsal import Findings, choose_faults, drill
+from launcher.spec import load_spec
+
+
+@click.command("drill")
+@spec_argument
+@set_option
+@click.option("--faults", "count", type=click.IntRange(min=1), default=4, show_default=True, help="How many.")
+@click.option(
+    "--kind",
+    "kinds",
+    multiple=True,
+    type=click.Choice([*ALL_FAULTS, "all"]),
+    help=f"Which faults to draw from. Default: {', '.join(COMMON_FAULTS)}.",
+)
+@click.option("--nodes", type=click.IntRange(min=2), default=3, show_default=True, help="Of one worker each.")
+@click.option("--seed", default=0, show_default=True, help="Decides the faults and their victims.")
+@json_option
+def drill_command(
+    spec_path: Path,
+    overrides: tuple[str, ...],
+    count: int,
+    kinds: tuple[str, ...],
+    nodes: int,
+    seed: int,
+    as_json: bool,
+) -> None:
+    """Trains a few steps of a spec twice in scratch storage, calmly and under faults, and compares.
+
+    It exits with 0 if no step was lost and the weights match in every bit.
+    """
+    spec = load_spec(spec_path, overrides)
+    faults = choose_faults(ALL_FAULTS if "all" in kinds else kinds or COMMON_FAULTS, count, seed)
+    if nodes < 3 and "kill-two" in faults:
+        raise click.UsageError("kill-two needs a survivor, so at least 3 nodes.")
+    stream = sys.stderr if as_json else sys.stdout
+    print(
+        f"Drilling {spec.name}: once calm on 1 node, then with {count} faults on {nodes}",
+        file=stream,
+        flush=True,
+    )
+
+    def tell(blow: Blow) -> None:
+        victim = "" if blow.rank is None else f" (rank {blow.rank})"
+        cost = f"next step after {blow.pause:.2f} s, {blow.steps_lost} steps lost"
+        print(f"  step {blow.step:>3}  {blow.fault + victim:<24}{cost}", file=stream, flush=True)
+
+    findings = drill(spec, spec_path.absolute().parent, faults, nodes=nodes, seed=seed, tell=tell)
+    if as_json:
+        print(json.dumps(dataclasses.asdict(findings) | {"passed": findings.passed}, indent=2))
+    else:
+        print(_conclusion(findings))
+    sys.exit(0 if findings.passed else 1)
+
+
+def _conclusion(findings: Findings) -> str:
+    if findings.identical:
+        return f"After {findings.steps} steps the weights match the calm run's in every bit."
+    difference = (
+        f"After {findings.steps} steps the weights differ by up to {findings.largest_difference:.3g}."
+    )
+    if not findings.bitwise:
+        return f"{difference} With train.compile they can agree only within rounding."
+    return (
+        f"{difference} The task has randomness or state that the trainer cannot see: look for a private "
+        "random generator, or for something that changes in loss() or is missing from state_dict()."
+    )

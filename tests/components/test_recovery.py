@@ -1,0 +1,171 @@
+"""Nodes and workers die, come and go, and the run ends as if nothing had happened."""
+
+import signal
+
+import psutil
+import pytest
+
+from components.rendezvous.messages import Invitation
+from tests.support.runs import assert_same_bits, signal_family
+
+VALIDATED = {"every": "10 steps", "best": [{"metric": "loss", "mode": "min"}]}
+
+
+def coordinator_of(run):
+    return run.folder.generation_claim(run.folder.latest_generation(), Invitation).coordinator.node.name
+
+
+def test_rank_0_and_the_coordinator_may_die_and_return(make_run):
+    run = make_run(held=True, resources={"nodes": "2-3"}, validation=VALIDATED, train={"loader_workers": 1})
+    run.start()
+    run.wait_for_workers(3)
+    for pick in (coordinator_of, lambda run: run.events("group")[-1]["nodes"][0]):
+        dead = run.kill_node(pick(run))
+        run.wait_for_workers(2, without=dead)
+        run.wait_for_workers(3, without=dead)
+        run.wait_for(lambda: run.events("group")[-1]["world_size"] == 3, "the group's event")
+    run.finish()
+
+    calm = run.undisturbed()
+    assert_same_bits(run.state(), calm.state())
+    assert run.steps_lost() == 0
+    assert not run.events("restored")
+    assert 0 in [gone["rank"] for event in run.events("group") for gone in event["gone"]]
+    assert [row["step"] for row in run.history()] == list(range(5, 301, 5))
+    for row, calm_row in zip(run.history(), calm.history(), strict=True):
+        assert row["terms"] == pytest.approx(calm_row["terms"], rel=1e-9)
+    assert [row["scores"] for row in run.history("validation")] == [
+        r["scores"] for r in calm.history("validation")
+    ]
+    assert_same_bits(run.state("best"), calm.state("best"))
+
+
+def test_a_worker_may_die_in_a_step_a_validation_a_save_and_a_regroup(make_run):
+    faults = [
+        {"at": "loss", "step": 4, "do": "kill", "times": 2},
+        {"at": "evaluate", "step": 20, "do": "kill"},
+        {"at": "state_dict", "step": 40, "do": "kill"},
+        {"at": "loss", "step": 55, "do": "raise"},
+    ]
+    run = make_run(
+        held=True,
+        resources={"workers": 6},
+        args={"faults": faults},
+        validation=VALIDATED,
+        checkpoint={"permanent_every": "40 steps"},
+        recovery={"max_failures": 10},
+    )
+    run.start()
+    run.wait_for_step(60)
+    workers = run.wait_for_workers(6)
+    # The second dies while the others regroup after the first.
+    generation = run.folder.latest_generation()
+    first, second = (psutil.Process(pid) for pid in sorted(workers)[:2])
+    second.suspend()
+    first.kill()
+    run.wait_for(lambda: run.folder.latest_generation() > generation, "a regroup")
+    second.kill()
+    run.wait_for_workers(6, without={first.pid, second.pid})
+    run.finish()
+
+    assert run.faults_fired() == 5
+    assert run.steps_lost() == 0
+    calm = run.undisturbed(checkpoint=run.spec["checkpoint"])
+    assert_same_bits(run.state(), calm.state())
+    assert_same_bits(run.state("40"), calm.state("40"))
+
+
+def test_a_frozen_or_stuck_worker_is_replaced_and_named(make_run):
+    run = make_run(
+        held=True,
+        resources={"workers": 3},
+        args={"faults": [{"at": "loss", "step": 10, "do": "hang"}]},
+        recovery={"hang_timeout": "4s", "heartbeat_timeout": "2s"},
+    )
+    run.start()
+    run.wait_for_step(11)
+    frozen = psutil.Process(min(run.wait_for_workers(3)))
+    frozen.suspend()
+    run.wait_for_workers(3, without={frozen.pid})
+    run.finish()
+
+    stuck, thawless = run.folder.latest_submission().failures()
+    assert (stuck.kind, stuck.step, stuck.host is not None, stuck.rank is not None) == (
+        "hang",
+        10,
+        True,
+        True,
+    )
+    assert "in act_out" in stuck.traceback
+    assert "frozen" in thawless.message
+    assert run.steps_lost() == 0
+    run.assert_ended_as_if_undisturbed()
+
+
+def test_a_slow_start_first_step_validation_or_save_is_no_hang(make_run):
+    places = {"init": 0, "loss": 1, "evaluate": 30, "state_dict": 30}
+    faults = [{"at": place, "step": step, "do": "sleep", "seconds": 3} for place, step in places.items()]
+    recovery = {"hang_timeout": "2s", "heartbeat_timeout": "2s"}
+    run = make_run(resources={"workers": 2}, args={"faults": faults}, recovery=recovery)
+    run.submit()
+
+    assert run.faults_fired() == 4
+    assert not run.folder.latest_submission().failures()
+    run.assert_ended_as_if_undisturbed()
+
+
+def test_a_frozen_coordinator_is_dropped_and_rejoins_when_it_thaws(make_run):
+    run = make_run(held=True, resources={"nodes": "2-3"}, recovery={"heartbeat_timeout": "2s"})
+    run.start()
+    everyone = run.wait_for_workers(3)
+    victim = coordinator_of(run)
+    agent = run.agents()[victim]
+    frozen = signal_family(agent, signal.SIGSTOP)
+    run.wait_for_workers(2, without={process.pid for process in frozen})
+    signal_family(agent, signal.SIGCONT)
+    assert run.wait_for_workers(3) == everyone
+    run.finish()
+
+    assert any(
+        event["cause"] == "silent" and f"reach {victim}" in event["message"] for event in run.events("group")
+    )
+    run.assert_ended_as_if_undisturbed()
+
+
+def test_scaling_a_notice_and_a_wait_below_the_minimum_cost_nothing(make_run):
+    run = make_run(held=True, resources={"nodes": "2-3"}, recovery={"max_failures": 0})
+    run.start()
+    run.wait_for_workers(3)
+    run.launcher("scale", 2)
+    run.wait_for_workers(2)
+    assert "outside resources.nodes" in run.launcher("scale", 1, expect=2).stderr
+
+    run.agents()["node0"].send_signal(signal.SIGUSR1)
+    run.wait_for(run.checkpoint_steps, "the survivor's save")
+    run.wait_for_workers(2)
+    run.launcher("scale", 3)
+    run.wait_for_workers(3)
+    run.finish()
+
+    waits = [event for event in run.events("group") if event["message"].startswith("Waiting for more nodes")]
+    assert [(event["cause"], event["world_size"]) for event in waits] == [("left", 1)]
+    assert waits[0]["step"] in [event["step"] for event in run.events("checkpoint")]
+    assert run.steps_lost() == 0
+    run.assert_ended_as_if_undisturbed()
+
+
+def test_a_notice_to_every_process_saves_the_last_step_and_records_the_preemption(make_run):
+    run = make_run(held=True, resources={"nodes": 2, "workers": 2}, train={"loader_workers": 1})
+    run.start()
+    run.wait_for_workers(4)
+    for agent in run.agents().values():
+        signal_family(agent, signal.SIGTERM)
+    assert run.process.wait(120) == 1
+
+    assert run.status().state == "preempted"
+    assert run.checkpoint_steps()[-1] == run.last_step()
+    assert not run.folder.latest_submission().failures()
+    run.release()
+    run.fit()
+    assert run.steps_lost() == 0
+    run.assert_ended_as_if_undisturbed()
