@@ -89,7 +89,11 @@ class Multitask(Task):
                 words, image_size, patch_size, frames, max_words, *sizes, dropout
             )
         if backbone_weights:
-            fill(dict(self.model.backbone.named_parameters("backbone")), backbone_weights, "backbone_weights")
+            fill(
+                dict(self.model.backbone.named_parameters("backbone")),
+                backbone_weights,
+                "args.backbone_weights",
+            )
 
     def loss(self, batch: Any, source: str) -> dict[str, Tensor]:
         return self._terms(batch, self.train_kinds[source])

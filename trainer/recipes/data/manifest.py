@@ -1,6 +1,8 @@
 """Reads JSON-lines, JSON and CSV manifests, whichever program saved them."""
 
+import ast
 import codecs
+import contextlib
 import csv
 import io
 import json
@@ -129,10 +131,18 @@ def _csv_records(text: str, path: Path, columns: Sequence[str]) -> Iterator[tupl
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise csv.Error(f"more cells than the header has. Put quotes around text with {delimiter!r}")
             if any(map(str.strip, cells)) and list(map(_plain, cells)) != header:
-                yield place, dict(zip(header, cells, strict=False))
+                yield place, dict(zip(header, map(_csv_value, cells), strict=False))
             place = f"line {skipped + reader.line_num + 1}"
     except csv.Error as error:
         raise ConfigError(f"{path}, {place}: not valid CSV: {error}") from None
+
+
+def _csv_value(cell: str) -> Any:
+    """pandas writes a list into a cell as Python would print it."""
+    if cell.startswith(("['", '["')) and cell.endswith("]"):
+        with contextlib.suppress(SyntaxError, ValueError, TypeError):
+            return ast.literal_eval(cell)
+    return cell
 
 
 def _find_header(lines: list[str], path: Path, columns: Sequence[str]) -> tuple[int, str, list[str]]:

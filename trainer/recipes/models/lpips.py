@@ -43,12 +43,12 @@ class LPIPS(nn.Module):
         fill(
             {f"features.{name}": weight for name, weight in self.features.named_parameters()},
             backbone or BACKBONE_URLS[network],
-            "lpips_backbone",
+            "args.lpips_backbone",
         )
         fill(
             {f"lin{number}.model.1.weight": weight for number, weight in enumerate(self.heads)},
             heads or _installed_heads(network) or HEADS_URL.format(network),
-            "lpips_heads",
+            "args.lpips_heads",
         )
 
     def forward(self, prediction: Tensor, truth: Tensor) -> Tensor:

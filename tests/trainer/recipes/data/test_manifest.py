@@ -55,3 +55,8 @@ def test_a_bad_row_is_named_by_file_and_line(tmp_path, name, content, message):
 def test_a_missing_image_is_named_with_its_row(tmp_path):
     with pytest.raises(ConfigError, match=r"m\.csv, line 3: .*b\.png does not exist"):
         read(tmp_path, "m.csv", CSV)[1].file("image")
+
+
+def test_a_list_that_pandas_wrote_into_a_cell_is_a_list(tmp_path):
+    rows = read(tmp_path, "m.csv", "image,caption\na.png,\"['one', 'two']\"\nb.png,['sic] [sic]\n")
+    assert [row.cells["caption"] for row in rows] == [("one", "two"), ("['sic] [sic]",)]
