@@ -22,7 +22,8 @@ import psutil
 from components import budget, exit_codes, lifeline
 from components.network import Pulse
 from components.node_log import NodeLog
-from components.preparation import Interrupted, check_version, prepare
+from components.preparation import Interrupted, Prepared, check_version, prepare
+from components.script.runner import ScriptRunner
 from components.worker_process import Seat, WorkerProcess
 from trainer.errors import FatalError
 from trainer.failures import describe_failure
@@ -88,6 +89,8 @@ class Agent:
             prepare(self._submission, log, lambda: bool(self._stop)) as ready,
         ):
             self._submission = ready.submission
+            if ready.submission.record.spec.get("script"):
+                self._run_script(ready)
             while not self._stop or self._workers():
                 for slot in self._slots:
                     self._tend(slot)
@@ -96,6 +99,17 @@ class Agent:
         if self._outcome:
             return exit_codes.FAILED if self._outcome.state == "failed" else exit_codes.OVER
         return exit_codes.OVER if self._stop == Stop.CANCEL else exit_codes.LEFT
+
+    def _run_script(self, ready: Prepared) -> None:
+        ScriptRunner(
+            ready,
+            self._pulse.node.name,
+            self._nodes_on_host,
+            self._publisher,
+            log=self._log.write,
+            stop=lambda: (self._stop, self._deadline),
+            count=lambda failure, local_rank: self._record(failure, self._slots[local_rank]),
+        ).run()
 
     def _tend(self, slot: Slot) -> None:
         worker = slot.worker

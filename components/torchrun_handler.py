@@ -2,42 +2,59 @@
 
     torchrun --nnodes 2:4 --rdzv-backend run-folder --rdzv-id NAME --rdzv-conf storage=s3://bucket/runs ...
 
-Further `--rdzv-conf` keys: `heartbeat_timeout` and `join_window` in seconds, `node` for the node's name, and
-`submission`, whose higher number ends the groups of lower ones.
+docs/scripts.md lists the other `--rdzv-conf` keys. An agent gives `submission` in place of `storage`.
 """
 
+import contextlib
 import logging
+import os
 import socket
+import threading
+import time
+import uuid
 from collections.abc import Callable
 
 from torch.distributed import PrefixStore
 from torch.distributed.elastic.rendezvous import (
+    RendezvousClosedError,
     RendezvousHandler,
     RendezvousInfo,
     RendezvousParameters,
     RendezvousStoreInfo,
 )
 
-from components.network import Pulse
+from components.network import Pulse, interface_of
 from components.process_group import own_address
 from components.rendezvous.generation import Generation
 from components.rendezvous.joining import Rendezvous
 from components.rendezvous.messages import Rules, Verdict
+from components.script.escort import GENERATION_VARIABLE
 from trainer.config.model import Checkpoint, Recovery
 from trainer.run.folder import RunFolder
-from trainer.storage import open_storage
+from trainer.run.retry import patiently
+from trainer.storage import MissingObject, StorageError, open_storage
 
 BACKEND = "run-folder"
+_CLOSED_KEY = "closed"
+"""Holds a new token whenever a job ends. So the next job with the same id starts afresh."""
+_LOOK_SECONDS = 1.0
 _logger = logging.getLogger(__name__)
 
 
 class RunFolderHandler(RendezvousHandler):
     def __init__(self, parameters: RendezvousParameters) -> None:
-        if not (storage := parameters.get("storage")):
+        number, defaults = int(parameters.get("submission", 0)), Recovery()
+        if number:
+            self._run = RunFolder(open_storage(os.environ["LAUNCHER_RUN"]))
+        elif (storage := parameters.get("storage")) and parameters.run_id != "none":  # torchrun's default.
+            self._run = RunFolder(open_storage(storage).child(parameters.run_id))
+        else:
             raise ValueError(
-                f"The {BACKEND} backend needs --rdzv-conf storage=DIRECTORY or s3://bucket/prefix"
+                f"The {BACKEND} backend needs --rdzv-id NAME, and --rdzv-conf storage=DIRECTORY "
+                "or storage=s3://bucket/prefix"
             )
-        defaults = Recovery()
+        self._submission = patiently(lambda: self._run.submission(number), 60.0) if number else None
+        self._earlier_token = patiently(self._closing_token, 60.0)
         self._run_id = parameters.run_id
         self._rules = Rules(
             parameters.min_nodes,
@@ -45,19 +62,22 @@ class RunFolderHandler(RendezvousHandler):
             float(parameters.get("heartbeat_timeout", defaults.heartbeat_timeout)),
             float(parameters.get("join_window", defaults.join_window)),
         )
+        if parameters.local_addr:
+            os.environ["LAUNCHER_ADDRESS"] = socket.gethostbyname(parameters.local_addr)
         self._pulse = Pulse(parameters.get("node", socket.gethostname()), workers=1)
         self._pulse.living = frozenset([self._pulse.node.id])
         self._rendezvous = Rendezvous(
-            RunFolder(open_storage(storage).child(parameters.run_id)),
-            int(parameters.get("submission", 0)),
+            self._run,
+            number,
             self._rules,
             member_id=self._pulse.node.id,
             node=self._pulse.node,
-            report=lambda _, message: _logger.warning(message),
+            report=lambda _, message: _say(message),
             storage_patience=Checkpoint().max_age,
         )
         self._generation: Generation | None = None
-        self._closed = False
+        self._closed = self._has_run = self._is_spare = False
+        self._next_look = 0.0
 
     def get_backend(self) -> str:
         return BACKEND
@@ -67,38 +87,107 @@ class RunFolderHandler(RendezvousHandler):
 
     def next_rendezvous(self) -> RendezvousInfo:
         while True:
-            if last := self._generation:
-                last.propose(Verdict(cause="joined" if last.joining else "lost", joining=last.joining))
-                member = self._rendezvous.member
-                self._rendezvous.member = member.replace(since=member.since or last.number)
-            self._generation = generation = self._rendezvous.join()
-            assert generation and generation.roster and generation.rank is not None
-            if len(generation.roster.nodes) < self._rules.min_nodes:
+            self._leave()
+            self._generation = generation = self._rendezvous.join(giving_up=self._give_up)
+            if generation is None or self.is_closed():
+                break
+            assert generation.roster
+            if (nodes := len(generation.roster.nodes)) < self._rules.min_nodes:
+                _say(f"Waiting for more nodes: {nodes} of at least {self._rules.min_nodes} are here")
                 while not (generation.newcomers.wait(0.05) or generation.ended.is_set()):
-                    pass
-                continue
-            try:
-                store = PrefixStore("torchrun", generation.connect())
-                workers_store = RendezvousStoreInfo.build(generation.rank, store, own_address(generation))
-            except RuntimeError:  # A member died meanwhile.
-                continue
-            return RendezvousInfo(store, generation.rank, len(generation.roster.members), workers_store)
+                    if self._seems_closed():
+                        break
+            elif info := _connect(generation):
+                self._has_run = True
+                return info
+        if self._has_run and not self._submission:
+            raise RendezvousClosedError("Another node has ended the job.")
+        _say("The job is over")
+        raise SystemExit(0)  # torchrun trips over its own RendezvousGracefulExitError.
 
     def num_nodes_waiting(self) -> int:
         """torchrun restarts its workers when this is positive, which a lost node calls for as well."""
-        generation = self._generation
-        return 0 if generation is None else len(generation.joining) or int(generation.ended.is_set())
+        if (generation := self._generation) is None:
+            return 0
+        if generation.joining:
+            self._leave()  # Now, so that all nodes stop their workers together and none sees a crash.
+        return len(generation.joining) or int(generation.ended.is_set())
 
     def is_closed(self) -> bool:
+        with contextlib.suppress(StorageError):
+            if submission := self._submission:
+                self._closed |= bool(submission.outcome() or submission.requests().cancel)
+            else:
+                self._closed |= self._closing_token() != self._earlier_token
         return self._closed
 
     def set_closed(self) -> None:
+        """Ends the job for spares and survivors too. Under an agent, the submission's outcome does that."""
+        if self._has_run and not self._closed and not self._submission:
+            with contextlib.suppress(StorageError):
+                self._run.storage.write(_CLOSED_KEY, uuid.uuid4().hex.encode())
         self._closed = True
         self._pulse.living = frozenset()
 
     def shutdown(self) -> bool:
         self.set_closed()
         return True
+
+    def _leave(self) -> None:
+        if last := self._generation:
+            last.propose(Verdict(cause="joined" if last.joining else "lost", joining=last.joining))
+            member = self._rendezvous.member
+            self._rendezvous.member = member.replace(since=member.since or last.number)
+
+    def _give_up(self) -> bool:
+        current = self._rendezvous.current
+        if current and current.roster and current.rank is None and not self._is_spare:
+            self._is_spare = len(current.roster.nodes) >= self._rules.max_nodes
+            if self._is_spare:
+                _say("The group is full, so this node waits as a spare")
+        return self._seems_closed()
+
+    def _seems_closed(self) -> bool:
+        if time.monotonic() < self._next_look:
+            return self._closed
+        self._next_look = time.monotonic() + _LOOK_SECONDS
+        return self.is_closed()
+
+    def _closing_token(self) -> bytes | None:
+        try:
+            return self._run.storage.read(_CLOSED_KEY)
+        except MissingObject:
+            return None
+
+
+def _connect(generation: Generation) -> RendezvousInfo | None:
+    """None if the generation ends first. A call to a frozen store never returns, hence the thread."""
+    roster, rank, address = generation.roster, generation.rank, own_address(generation)
+    assert roster and rank is not None
+    found: list[RendezvousInfo] = []
+
+    def exchange() -> None:
+        with contextlib.suppress(RuntimeError):  # A member died meanwhile.
+            store = PrefixStore("torchrun", generation.connect())
+            workers_store = RendezvousStoreInfo.build(rank, store, address)
+            found.append(RendezvousInfo(store, rank, len(roster.members), workers_store))
+
+    thread = threading.Thread(target=exchange, name="torchrun-store", daemon=True)
+    thread.start()
+    while thread.is_alive() and not generation.ended.is_set():
+        thread.join(0.05)
+    if not found:
+        return None
+    # Workers inherit these. Left to itself, gloo goes by the hostname, which often means loopback.
+    os.environ[GENERATION_VARIABLE] = str(generation.number)
+    if interface := interface_of(address):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+    return found[0]
+
+
+def _say(message: str) -> None:
+    _logger.warning("%s: %s", BACKEND, message)
 
 
 def handler_factory() -> Callable[[RendezvousParameters], RendezvousHandler]:

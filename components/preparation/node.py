@@ -51,7 +51,7 @@ def prepare(
     with contextlib.ExitStack() as stack:
         try:
             scratch = stack.enter_context(scratch_folder())
-            copy = record.code and CodeCopy(submission.run.storage, record.code, scratch / "code")
+            copy = CodeCopy(submission.run.storage, record.code, scratch / "code") if record.code else None
         except OSError as error:
             raise FatalError(
                 f"Cannot unpack the code on {socket.gethostname()}: {error}. "

@@ -29,6 +29,10 @@ class Rendezvous:
         self._current: Generation | None = None
         """The last one that this member took part in or waited outside of."""
 
+    @property
+    def current(self) -> Generation | None:
+        return self._current
+
     def join(self, giving_up: Callable[[], bool] = lambda: False) -> Generation | None:
         """Waits for the current generation's end, then for a seat in a later one.
 

@@ -54,7 +54,8 @@ def submit_command(
         return
     submission = submitting.submit(spec, workdir, name, scheduler, attached=attached)
     if submission is None:
-        print(f"{spec.run_url} has finished. A longer train.duration extends it, unless it stopped early.")
+        more = "A longer train.duration extends it, unless it stopped early."
+        print(f"{spec.run_url} has finished. {'A new name runs it again.' if spec.script else more}")
         return
     print(f"Submitted {spec.run_url} to {name}", flush=True)
     if not attached:

@@ -13,7 +13,7 @@ class Code(Section):
     """What is frozen at submit. See [code.md](code.md)."""
 
     max_size: Bytes = 100 * 2**20
-    """The most that is frozen, such as `1Gi`. The default is 100Mi."""
+    """The most that is frozen, such as `1Gi`. The default is `100Mi`."""
     ignore: tuple[str, ...] = ()
     """Further `.gitignore` patterns, which outrank that file's. One that starts with `!` takes files in."""
 

@@ -11,6 +11,7 @@ from trainer.config.document import read_document
 from trainer.config.model import Config
 from trainer.config.overrides import with_override
 from trainer.config.problems import Problem, closest, explain
+from trainer.config.script import TASK_KEYS, script_words
 from trainer.config.section import Keys, Section
 from trainer.config.task_check import check_task, missing_file
 from trainer.config.tasks import split_task
@@ -97,6 +98,11 @@ def _anchor_paths(values: dict[str, Any], folder: Path, faulty: Callable[[Keys],
             values["task"] = f"{_absolute(home, folder)}:{name}"
         arguments = values.get("args") or {}
         yield from check_task(values["task"], None if faulty(("args",)) else [str(key) for key in arguments])
+    if values.get("script") and not faulty(("script",)) and not any(faulty((key,)) for key in TASK_KEYS):
+        file, *words = script_words(values["script"])
+        values["script"] = [file := _absolute(str(file), folder), *words]
+        if not os.path.isfile(file):  # noqa: PTH113 (as above)
+            yield Problem(("script",), missing_file(Path(file)))
     train = values.get("train")
     if isinstance(train, Section):
         train = dict(train)

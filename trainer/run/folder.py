@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from trainer.config import Config
+from trainer.config.script import with_stand_ins
 from trainer.errors import ConfigError
 from trainer.run.records import (
     FORMAT,
@@ -55,7 +56,8 @@ class Submission:
 
     @cached_property
     def config(self) -> Config:
-        shared = {key: value for key, value in self.record.spec.items() if key in Config.model_fields}
+        spec = with_stand_ins(self.record.spec)
+        shared = {key: value for key, value in spec.items() if key in Config.model_fields}
         return Config.model_validate(shared)
 
     def handle(self) -> dict[str, Any] | None:
