@@ -17,13 +17,17 @@ from trainer.storage import StorageError, check_storage, open_storage
 
 
 def dry_run(spec: Spec, workdir: Path, scheduler: Scheduler, *, attached: bool) -> str:
+    return scheduler.render(next_launch(spec, workdir, attached=attached))
+
+
+def next_launch(spec: Spec, workdir: Path, *, attached: bool) -> Launch:
     """Writes nothing, and treats a storage that it cannot reach as empty."""
     run, most_workers = RunFolder(open_storage(spec.run_url, spec.s3)), spec.resources.most_workers
     try:
         previous, spec = run.latest_submission(), admission.resolve(spec, run, most_workers)
     except StorageError:
         previous, spec = None, admission.resolve(spec, None, most_workers)
-    return scheduler.render(Launch(spec, workdir, previous.number + 1 if previous else 1, attached))
+    return Launch(spec, workdir, previous.number + 1 if previous else 1, attached)
 
 
 def submit(

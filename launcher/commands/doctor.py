@@ -1,0 +1,75 @@
+"""`launcher doctor`: finds what would stop a submit, and says how to mend it."""
+
+import sys
+import textwrap
+from collections.abc import Callable, Iterable, Iterator
+from importlib import metadata
+from pathlib import Path
+
+import click
+
+from launcher import display, submitting
+from launcher.commands.start import set_option
+from launcher.schedulers import find_scheduler
+from launcher.schedulers.base import Finding
+from launcher.schedulers.local import visible_gpus
+from launcher.spec import Spec, load_spec
+from trainer.errors import ConfigError, FatalError
+from trainer.storage import StorageError, check_storage, open_storage
+
+_LEVEL_WIDTH = 9
+
+
+@click.command("doctor")
+@click.argument("spec_path", metavar="[SPEC]", type=click.Path(path_type=Path), required=False)
+@click.option("--scheduler", "-s", "name", default="local", show_default=True, help="Where it is to run.")
+@set_option
+def doctor_command(spec_path: Path | None, name: str, overrides: tuple[str, ...]) -> None:
+    """Checks access, rights, storage and GPUs. It starts nothing, and exits with 1 on a problem."""
+    scheduler, launch = find_scheduler(name), None
+    checks: list[Callable[[], Iterable[Finding]]] = []
+    if spec_path:
+        spec = load_spec(spec_path, overrides)
+        launch = submitting.next_launch(spec, spec_path.absolute().parent, attached=False)
+        checks.append(lambda: _check_storage(spec))
+    elif overrides:
+        raise ConfigError("--set changes a spec; name one.")
+    if name == "local":
+        checks.append(lambda: _check_this_machine(launch.spec if launch else None))
+    healthy = True
+    for check in (*checks, lambda: scheduler.doctor(launch)):
+        for finding in _with_errors_as_problems(check):
+            print(_describe(finding), flush=True)
+            healthy = healthy and finding.level != "problem"
+    sys.exit(0 if healthy else 1)
+
+
+def _check_storage(spec: Spec) -> Iterator[Finding]:
+    check_storage(open_storage(spec.run_url, spec.s3))
+    yield Finding("ok", f"{spec.run_url} can be written, read and listed, and has conditional writes.")
+
+
+def _check_this_machine(spec: Spec | None) -> Iterator[Finding]:
+    try:
+        torch = metadata.version("torch")
+    except metadata.PackageNotFoundError:
+        yield Finding("problem", "torch is not installed.", "Run `pip install torch`.")
+        return
+    gpus = len(visible_gpus())
+    yield Finding("ok", f"This machine has torch {torch} and {gpus} GPUs.")
+    wanted = bool(spec and spec.resources.gpus)
+    if torch.endswith("+cpu") and (gpus or wanted):
+        text = "This build of torch cannot use a GPU."
+        yield Finding("problem" if wanted else "warning", text, "Install its CUDA build.")
+
+
+def _with_errors_as_problems(check: Callable[[], Iterable[Finding]]) -> Iterator[Finding]:
+    try:
+        yield from check()
+    except (FatalError, StorageError) as error:
+        yield Finding("problem", str(error))
+
+
+def _describe(finding: Finding) -> str:
+    text = textwrap.indent(f"{finding.text}\n{finding.remedy}", " " * _LEVEL_WIDTH).strip()
+    return display.printable(f"{finding.level:<{_LEVEL_WIDTH}}{text}")

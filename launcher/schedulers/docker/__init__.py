@@ -1,0 +1,1 @@
+"""Docker: one container per node. Only `engine` imports the client."""

@@ -1,0 +1,1 @@
+"""Kubernetes: one elastic Indexed Job per submission. Only `api` imports the client."""

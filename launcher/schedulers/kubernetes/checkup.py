@@ -1,0 +1,74 @@
+"""What `launcher doctor` finds out about a cluster."""
+
+import re
+from collections.abc import Iterator
+
+from launcher.schedulers.base import Finding
+from launcher.schedulers.kubernetes.api import Api, Refused
+from launcher.spec import Spec
+
+RIGHTS = {
+    "jobs": ("create", "get", "patch", "delete"),
+    "secrets": ("create",),
+    "networkpolicies": ("create",),
+    "pods": ("list",),
+    "pods/log": ("get",),
+    "events": ("list",),
+}
+"""What k8s/base/rbac.yaml grants."""
+OLDEST_VERSION = (1, 31)
+"""The first in which a Job has a success policy."""
+
+
+def check_access(api: Api) -> Iterator[Finding]:
+    version = api.version()
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_VERSION:
+        yield Finding(
+            "problem", f"Kubernetes {version} is too old.", "Use {}.{} or newer.".format(*OLDEST_VERSION)
+        )
+    else:
+        yield Finding("ok", f"Kubernetes {version} answers at {api.server}.")
+    lacking = [
+        f"{verb} {resource}"
+        for resource, verbs in RIGHTS.items()
+        for verb in verbs
+        if not api.may(verb, resource)
+    ]
+    if lacking:
+        yield Finding(
+            "problem",
+            f"In the namespace {api.namespace} you may not {', '.join(lacking)}.",
+            f"Have an administrator run `kubectl apply -n {api.namespace} -k k8s` in a checkout, and bind "
+            "the Role elastic-launcher-submitter to you.",
+        )
+    else:
+        yield Finding("ok", f"You have every right that is needed in the namespace {api.namespace}.")
+
+
+def check_gpus(api: Api, spec: Spec) -> Iterator[Finding]:
+    wanted, kind, fewest = spec.resources.gpus, spec.kubernetes.gpu_resource, spec.resources.nodes.min
+    if not wanted:
+        return
+    try:
+        machines = api.machines()
+    except Refused:
+        yield Finding(
+            "warning",
+            "You may not list the cluster's machines, so its GPUs were not counted.",
+            "If there are too few, `launcher status` will say so.",
+        )
+        return
+    room = sum(
+        int(machine["status"].get("allocatable", {}).get(kind, 0)) // wanted
+        for machine in machines
+        if spec.kubernetes.node_selector.items() <= machine["metadata"].get("labels", {}).items()
+    )
+    text = f"The cluster's machines can hold {room} nodes with {wanted} {kind} each"
+    if room >= fewest:
+        yield Finding("ok", f"{text}.")
+    else:
+        yield Finding(
+            "warning",
+            f"{text}, and the run needs {fewest}.",
+            "Unless the cluster adds machines on demand, lower resources.gpus or install the device plugin.",
+        )

@@ -1,0 +1,1 @@
+"""The sections of a spec that belong to one scheduler. They import no client library."""

@@ -1,0 +1,68 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.cluster.containers.gated_runs import (
+    assert_no_step_was_lost,
+    docker_run,
+    release,
+    write_gated_spec,
+)
+from tests.conformance import SchedulerConformance
+from tests.support.runs import wait_until
+from tests.support.sites import Site
+
+pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1500)]
+
+
+@pytest.fixture
+def site(testbed, tmp_path):
+    site = Site("docker", tmp_path / "code", testbed.prefix, testbed.environment, {"image": testbed.image})
+    yield site
+    runs = site.folder / "runs"
+    of_this_run = f"label=elastic-launcher/url={runs}/Trial_run.1"
+    wait_until(lambda: not testbed.docker("ps", "--all", "--quiet", "--filter", of_this_run), "no container")
+
+
+class TestDocker(SchedulerConformance):
+    @pytest.fixture(autouse=True)
+    def _what_containers_write_is_the_submitters(self, site):
+        yield
+        assert {path.lstat().st_uid for path in site.folder.rglob("*")} == {os.getuid()}
+
+
+def test_docker_stop_leaves_a_checkpoint_that_the_next_docker_run_resumes(testbed, site, request):
+    def start():
+        container = docker_run(testbed, site.folder)
+        request.addfinalizer(lambda: testbed.docker("rm", "--force", container))
+        return container
+
+    write_gated_spec(site)
+    container = start()
+    wait_until(lambda: "completed step 3 " in testbed.docker("logs", container), "a few steps")
+    assert testbed.docker("exec", container, "id", "-u").strip() != "0"
+    testbed.docker("stop", "--time", 120, container)
+    stopped = site.status()
+    assert stopped["state"] == "preempted"
+    assert stopped["checkpoint_step"] == stopped["step"] >= 3
+
+    release(site)
+    assert testbed.docker("wait", start()).strip() == "0"
+    assert site.status()["state"] == "succeeded"
+    assert_no_step_was_lost(site)
+
+
+def test_a_missing_image_or_mount_is_refused_before_anything_is_submitted(site):
+    site.write_spec(image="localhost/absent:1", docker={"pull_policy": "Never"})
+    assert "The image localhost/absent:1 is not here" in site.submit(expect=2).stderr
+    site.write_spec(docker={"mounts": ["data"]})
+    found = site.launcher("doctor", site.spec, "--scheduler", "docker", expect=1).stdout
+    assert f"{Path(site.folder, 'data')} does not exist" in found
+    assert "There is no run" in site.launcher("status", site.spec, expect=2).stderr
+
+
+def test_a_submit_whose_containers_cannot_start_leaves_none(site):
+    site.write_spec(nodes=2, docker={"network": "absent"})
+    assert "network absent not found" in site.submit(expect=2).stderr
+    assert site.status()["state"] == "failed"

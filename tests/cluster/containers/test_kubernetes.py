@@ -1,0 +1,172 @@
+import json
+import secrets
+import sys
+
+import pytest
+
+from tests.cluster.containers.gated_runs import (
+    assert_no_step_was_lost,
+    docker_run,
+    release,
+    write_gated_spec,
+)
+from tests.conformance import SchedulerConformance
+from tests.support.runs import wait_until
+from tests.support.sites import Site
+
+pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1500)]
+
+
+@pytest.fixture
+def site(testbed, namespace, tmp_path):
+    settings = {
+        "image": testbed.image,
+        "storage": f"s3://runs/{secrets.token_hex(4)}",
+        "kubernetes": {"secrets": ["dev-store"], "s3_endpoint": "http://dev-store:9000"},
+        # A node on a busy machine must not be taken for dead.
+        "recovery": {"heartbeat_timeout": 30},
+    }
+    yield Site("kubernetes", tmp_path / "code", testbed.prefix, namespace.environment, settings)
+    print(namespace.kubectl("get", "jobs,pods"), namespace.kubectl("get", "events")[-4000:])
+    namespace.kubectl("delete", "jobs,resourcequotas", "--all", "--cascade=foreground")
+    assert_nothing_is_left(namespace)
+
+
+def assert_nothing_is_left(namespace):
+    wait_until(lambda: not namespace.leftovers(), "the run's objects to be deleted")
+
+
+def set_quota(namespace, limit):
+    namespace.kubectl("create", "quota", "limit", f"--hard={limit}")
+    in_force = ("get", "quota", "limit", "-o", "jsonpath={.status.hard}")
+    wait_until(lambda: namespace.kubectl(*in_force), "the quota to count")
+
+
+class TestKubernetes(SchedulerConformance):
+    def test_a_crash_beyond_the_budget_fails_the_run_with_its_own_error(self, site, namespace):
+        super().test_a_crash_beyond_the_budget_fails_the_run_with_its_own_error(site)
+        namespace.kubectl("wait", "jobs", "--all", "--for=condition=Failed", "--timeout=120s")
+        (job,) = namespace.of_runs("jobs")
+        assert {condition["reason"] for condition in job["status"]["conditions"]} == {"PodFailurePolicy"}
+        assert len(namespace.of_runs("pods")) == 1
+
+
+def test_a_run_outlives_deletion_eviction_scaling_and_suspension_and_ends_bit_identical(
+    testbed, namespace, site, tmp_path, request
+):
+    def pod(index):
+        pods = namespace.of_runs("pods", f"batch.kubernetes.io/job-completion-index={index}")
+        (name,) = (one["metadata"]["name"] for one in pods if one["status"]["phase"] == "Running")
+        return name
+
+    def regrouped(status, workers):
+        """The status once a later group of that size has trained."""
+        later = site.wait_until(
+            lambda s: s["generation"] > status["generation"] and s["world_size"] == workers
+        )
+        return site.wait_for_training(workers, beyond=later["step"])
+
+    def suspend(value):
+        namespace.kubectl("patch", "job", job, "--patch", json.dumps({"spec": {"suspend": value}}))
+
+    write_gated_spec(site, nodes="2-3", recovery={"max_failures": 0})
+    site.submit()
+    status = site.wait_for_training(workers=3)
+    (job,) = (one["metadata"]["name"] for one in namespace.of_runs("jobs"))
+
+    namespace.kubectl("delete", "pod", pod(0), "--wait=false")
+    wait_until(lambda: "rank" in site.logs().partition("Training with 2 workers")[2], "pod 0 to leave")
+    # Pod 0 is not back yet, so the last pod may have to hold the state alone, below the minimum.
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": (evicted := pod(1))}}
+    path = f"/api/v1/namespaces/{namespace.name}/pods/{evicted}/eviction"
+    namespace.kubectl("create", "--raw", path, "-f", "-", input=json.dumps(eviction))
+    namespace.kubectl("wait", "--for=delete", f"pod/{evicted}", "--timeout=180s")
+    status = regrouped(status | {"generation": status["generation"] + 2}, workers=3)
+
+    site.launcher("scale", site.spec, 2)
+    status = regrouped(status, workers=2)
+    site.launcher("scale", site.spec, 3)
+    status = regrouped(status, workers=3)
+
+    suspend(True)
+    wait_until(lambda: not namespace.of_runs("pods"), "all pods to leave")
+    paused = site.status()
+    assert (paused["state"], paused["requeued"]) == ("preempted", True)
+    assert "suspended" in paused["reason"]
+    assert paused["checkpoint_step"] == paused["step"]
+    release(site)
+    suspend(False)
+
+    local = Site("local", tmp_path / "local")
+    write_gated_spec(local, pause=0)
+    container = docker_run(testbed, local.folder)
+    request.addfinalizer(lambda: testbed.docker("rm", "--force", container))
+
+    assert "completed step 500" in site.launcher("logs", "--follow", site.spec).stdout
+    (listed,) = json.loads(site.launcher("list", site.spec, "--json").stdout)
+    assert (listed["state"], listed["submission"]) == ("succeeded", 1)
+    namespace.kubectl("wait", "job", job, "--for=condition=Complete", "--timeout=180s")
+    assert not namespace.of_runs("jobs")[0]["status"].get("failed")
+    assert_no_step_was_lost(site)
+    assert testbed.docker("wait", container).strip() == "0"
+    assert site.weights() == local.weights()
+
+
+@pytest.mark.parametrize(
+    ("keys", "quota", "reason"),
+    [
+        ({"image": "localhost/absent:1", "kubernetes": {"pull_policy": "Never"}}, None, "localhost/absent:1"),
+        ({"resources": {"gpus": 1000}}, None, "Insufficient nvidia.com/gpu"),
+        ({}, "pods=0", "exceeded quota"),
+    ],
+    ids=["missing image", "unschedulable", "quota"],
+)
+def test_status_says_why_pods_do_not_run_and_a_cancel_leaves_nothing(site, namespace, keys, quota, reason):
+    if quota:
+        set_quota(namespace, quota)
+    site.write_spec(**keys)
+    site.submit()
+    assert site.wait_until(lambda status: reason in (status["reason"] or ""))["state"] == "pending"
+    assert {name.partition("/")[0] for name in namespace.leftovers()} >= {"Job", "Secret", "NetworkPolicy"}
+    assert "is cancelled" in site.launcher("cancel", site.spec).stdout
+    assert_nothing_is_left(namespace)
+
+
+def test_a_submit_that_fails_halfway_leaves_nothing(site, namespace):
+    # Without the trial that submit begins with, it is as if the quota ran out just after it.
+    untried = (
+        "from launcher.schedulers.kubernetes.scheduler import KubernetesScheduler as scheduler;"
+        "scheduler.check = lambda *_: None; from launcher.cli import main; main()"
+    )
+    set_quota(namespace, "secrets=1")
+    site.write_spec()
+    failed = site.run(sys.executable, "-c", untried, "submit", site.spec, "-s", "kubernetes", expect=2)
+    assert "exceeded quota" in failed.stderr
+    assert_nothing_is_left(namespace)
+
+
+def test_kubectl_accepts_a_dry_run_with_every_option_at_the_restricted_level(site, namespace):
+    options = {
+        "volumes": [{"path": "/data", "claim": "data", "sub_path": "a", "read_only": True}],
+        "shared_memory": "1Gi",
+        "service_account": "default",
+        "pull_secrets": ["registry"],
+        "node_selector": {"pool": "1e3"},
+        "tolerations": ["spot", {"key": "team", "value": "y", "effect": "NoSchedule"}],
+        "priority_class": "low",
+        "queue": "team",
+        "metrics_namespace": "monitoring",
+        "pod_template": {"spec": {"containers": [{"name": "trainer", "workingDir": "/tmp"}]}},
+    }
+    resources = {"gpus": 8, "cpus": 1.5, "memory": "32Gi"}
+    site.write_spec(name="9" + "_Long.name" * 9, nodes="2-1000", kubernetes=options, resources=resources)
+    apply = ("apply", "--dry-run=server", "--warnings-as-errors", "-f", "-")
+    assert namespace.kubectl(*apply, input=site.submit("--dry-run").stdout).count("created") == 2
+
+
+def test_doctor_passes_the_shipped_role_and_names_the_rights_that_are_lacking(site):
+    doctor = ("doctor", site.spec, "--scheduler", "kubernetes")
+    site.write_spec()
+    assert "every right" in site.launcher(*doctor).stdout
+    site.write_spec(kubernetes={"namespace": "default"})
+    assert "In the namespace default you may not create jobs" in site.launcher(*doctor, expect=1).stdout
