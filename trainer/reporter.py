@@ -19,6 +19,7 @@ from trainer.run.journal import EventLog, Journal, Row, encode_row, finite_or_no
 from trainer.run.publisher import Publisher
 from trainer.run.records import Activity, BestScore, Ledger, Outcome, Progress, State
 from trainer.run.retry import patiently
+from trainer.sinks.processes import Sinks
 from trainer.state import TrainState
 from trainer.step import StepResult
 from trainer.storage import StorageError
@@ -49,7 +50,8 @@ class Reporter:
         self._last_step: tuple[float, int] | None = None
         self.activity: Activity = "training"
         self.meter = Meter(submission, dials)
-        self.readings = Readings(job, state, dials, self.progress)
+        self._readings = Readings(job, state, dials, self.progress)
+        self.sinks = Sinks(submission, events)
 
     def attach(self, group: Group, unwritten: Sequence[Row]) -> None:
         self._group = group
@@ -62,8 +64,16 @@ class Reporter:
         for row in unwritten:
             self._add_row(row)
 
+    def go_live(self) -> None:
+        """Once the group has its state."""
+        self._readings.start()
+        if self._history:
+            self.sinks.start()
+        else:
+            self.sinks.stop(patience=0)
+
     def detach(self) -> None:
-        self.readings.stop()
+        self._readings.stop()
         self._publisher.withdraw(self._progress_key)
 
     def unwritten_rows(self) -> list[Row]:
@@ -92,7 +102,7 @@ class Reporter:
 
     def stepped(self, result: StepResult) -> None:
         self.meter.stepped(result)
-        self.readings.grad_norm = result.grad_norm
+        self._readings.grad_norm = result.grad_norm
         now, step, job = time.monotonic(), self._state.step, self._job
         if self._last_step and self._last_step[1] != self._group.generation and self._history:
             pause = now - self._last_step[0]
@@ -156,6 +166,7 @@ class Reporter:
 
     def _write_end(self, state: State, progress: Progress) -> None:
         self._publisher.flush()
+        self.sinks.stop()
         storage = self._submission.run.storage
         if state == "succeeded":
             storage.write("history.jsonl", b"".join(map(encode_row, read_history(storage))))
@@ -179,7 +190,7 @@ class Reporter:
         }
         if state.scaler.is_enabled():
             row |= {"loss_scale": state.scaler.get_scale(), "skipped_updates": state.board.skipped_updates}
-            self.readings.loss_scale = row["loss_scale"]
+            self._readings.loss_scale = row["loss_scale"]
         self._add_row(row)
         if self._history:
             shown = {**row["terms"], "lr": max(row["lr"].values()), "grad norm": result.grad_norm}

@@ -102,6 +102,7 @@ def train_in_group(
             job = Job(make_task(submission.config), submission.config, runtime)
             stack.callback(job.loader.close)
             trainer = Trainer(submission, job, vitals, publisher)
+            stack.callback(trainer.reporter.sinks.stop)
             group.generation = group.decide(functools.partial(_claim_next, submission))
             stack.enter_context(
                 _stop_on_cancel(submission, vitals) if group.rank == 0 else contextlib.nullcontext()

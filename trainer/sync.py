@@ -48,7 +48,7 @@ class Synchronizer:
             self._saver.regroup(group, [member["saver"] for member in members])
             self._reporter.meter.take_over(group, members[source]["meter"])
         self.lineage = group.generation
-        self._reporter.readings.start()
+        self._reporter.go_live()
 
     def _start_cold(self, group: Group) -> None:
         config, events = self._job.config, self._reporter.events

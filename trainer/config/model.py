@@ -287,11 +287,25 @@ class Recovery(Section):
         return 4 * max(self.hang_timeout, self.slow_timeout)
 
 
+class Wandb(Section):
+    """Copies the history to Weights & Biases. It needs the `wandb` extra, and `WANDB_API_KEY` in `env`."""
+
+    shorthand = "project"
+
+    project: _Text | None = None
+    """Default: `WANDB_PROJECT`, else W&B's own."""
+    entity: _Text | None = None
+    """The team or user. Default: `WANDB_ENTITY`, else the key's."""
+
+
 class Logging(Section):
     """What is recorded."""
 
     every: Length = Interval(Fraction(50), "steps")
     """Steps, epochs or samples per history row and console summary."""
+    tensorboard: bool = False
+    """Copies the history to `tensorboard/` in the run's folder. It needs the `tensorboard` extra."""
+    wandb: Wandb | None = None
 
 
 class Metrics(Section):

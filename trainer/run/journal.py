@@ -90,8 +90,12 @@ def read_events(storage: Storage) -> list[Row]:
 
 def read_history(storage: Storage) -> list[Row]:
     """The `train` and `validation` rows by step, each once however often its step was run."""
+    return merge_history(Follower(storage, "history").read())
+
+
+def merge_history(as_written: Iterable[Row]) -> list[Row]:
     rows: dict[tuple[int, str], Row] = {}
-    for row in Follower(storage, "history").read():
+    for row in as_written:
         if row["kind"] == "rewind":
             rows = {key: kept for key, kept in rows.items() if key[0] <= row["step"]}
         else:
