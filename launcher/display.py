@@ -26,6 +26,7 @@ def describe(status: RunStatus) -> str:
         "workers": status.world_size or None,
         "loss": None if status.loss is None else f"{status.loss:.4g}",
         "speed": speed(status) if running else None,
+        "goodput": goodput(status),
         "validation": scores(status.validation),
         "best": best,
         "checkpoint": None if age is None else f"step {status.checkpoint_step}, {duration(age)} ago",
@@ -42,6 +43,14 @@ def speed(status: RunStatus) -> str:
     if status.samples_per_second is None or status.seconds_left is None:
         return ""
     return f"{status.samples_per_second:,.0f} samples/s, {duration(status.seconds_left)} left"
+
+
+def goodput(status: RunStatus) -> str:
+    if not (ledger := status.ledger):
+        return ""
+    share = f"{ledger.goodput():.0%} of {duration(sum(ledger.seconds.values()))}"
+    recoveries = sum(ledger.recoveries.values())
+    return f"{share} (recoveries: {recoveries}, steps redone: {ledger.steps_redone})" if recoveries else share
 
 
 def scores(values: Mapping[str, float | None]) -> str:

@@ -1,5 +1,6 @@
 """Commands that look at runs."""
 
+import contextlib
 import json
 import sys
 import time
@@ -24,8 +25,17 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Prints JSON.
 @click.command("status")
 @run_argument
 @json_option
-def status_command(run: str, as_json: bool) -> None:
+@click.option("--watch", "-w", "watching", is_flag=True, help="Shows curves and events until the run ends.")
+def status_command(run: str, as_json: bool, watching: bool) -> None:
     """Shows how a run is doing, or why it failed."""
+    if watching:
+        if as_json:
+            raise click.UsageError("--watch cannot go with --json.")
+        from launcher.watching import watch
+
+        with contextlib.suppress(KeyboardInterrupt):
+            watch(find_submission(run))
+        return
     status = run_status(find_submission(run))
     print(status.model_dump_json(indent=2) if as_json else display.describe(status))
 

@@ -1,0 +1,1 @@
+"""`launcher report`: one HTML page with no script, which needs nothing beside it."""
