@@ -9,8 +9,15 @@ from trainer.errors import ConfigError
 ENTRY_POINT_GROUP = "elastic_launcher.schedulers"
 BUILT_IN = {
     "local": "launcher.schedulers.local:LocalScheduler",
+    "docker": "launcher.schedulers.docker.scheduler:DockerScheduler",
+    "kubernetes": "launcher.schedulers.kubernetes.scheduler:KubernetesScheduler",
+    "slurm": "launcher.schedulers.slurm.scheduler:SlurmScheduler",
+    "ray": "launcher.schedulers.ray.scheduler:RayScheduler",
 }
-_NOT_FOR_SUBMIT = {"standalone": "launcher.schedulers.standalone:StandaloneScheduler"}
+_NOT_FOR_SUBMIT = {
+    "standalone": "launcher.schedulers.standalone:StandaloneScheduler",
+    "torchx": "launcher.schedulers.torchx:TorchXScheduler",
+}
 
 
 def find_scheduler(name: str) -> Scheduler:
