@@ -96,15 +96,9 @@ class DataPlan:
 
     def steps_in(self, length: Interval) -> int:
         """The first step after which that much is done."""
-        return (
-            bisect.bisect_left(
-                range(math.ceil(length.amount * self.steps_per_epoch) + 1),
-                True,
-                key=lambda step: self._periods(step, length) >= 1,
-            )
-            if length.amount
-            else 0
-        )
+        if length.unit != "samples":
+            return math.ceil(length.amount * (self.steps_per_epoch if length.unit == "epochs" else 1))
+        return bisect.bisect_left(range(math.ceil(length.amount) + 1), length.amount, key=self.samples_after)
 
     def is_due(self, step: int, every: Interval | None) -> bool:
         """Whether this step crosses a multiple of the interval."""

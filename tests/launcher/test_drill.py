@@ -1,0 +1,34 @@
+import json
+
+import pytest
+
+from launcher.drill.faults import ALL_FAULTS
+
+
+@pytest.mark.services
+@pytest.mark.timeout(600)
+def test_a_short_soak_of_every_fault_ends_bit_identical(make_run, monkeypatch):
+    monkeypatch.setattr("tests.support.runs.PATIENCE", 550)
+    run = make_run(
+        recovery={"heartbeat_timeout": "2s"}, validation={"best": [{"metric": "loss", "mode": "min"}]}
+    )
+    findings = json.loads(
+        run.launcher("drill", "--kind", "all", "--faults", len(ALL_FAULTS), "--json").stdout
+    )
+
+    assert findings["passed"] and findings["identical"]
+    assert {blow["fault"] for blow in findings["blows"]} == set(ALL_FAULTS)
+    assert not run.processes() and run.status() is None
+
+
+def test_a_drill_finds_randomness_that_the_trainer_cannot_see(make_run):
+    run = make_run()
+    task = run.path.parent / "probe.py"
+    task.write_text(
+        task.read_text().replace("random.uniform(", "PRIVATE.uniform(") + "\nPRIVATE = random.Random(0)\n"
+    )
+    output = run.launcher("drill", "--nodes", 2, "--faults", 1, "--kind", "kill-worker", expect=1).stdout
+
+    assert (
+        "0 steps lost" in output and "the weights differ" in output and "private random generator" in output
+    )

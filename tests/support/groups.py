@@ -1,0 +1,53 @@
+"""Trains specs on several real worker processes, forked from one warm server so that it takes no seconds."""
+
+import multiprocessing
+import os
+import sys
+
+from tests.support.object_stores import free_ports
+from tests.support.runs import PATIENCE
+
+
+def fit_on(workers, task, spec):
+    """Runs `trainer.fit` as torchrun would, and returns the workers' exit codes."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch._dynamo", "trainer.standalone", __name__])
+    shared = dict(os.environ) | {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_ports(1)[0]),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "WORLD_SIZE": str(workers),
+        "LOCAL_WORLD_SIZE": str(workers),
+    }
+    settings = {key: value for key, value in spec.items() if key != "task"}
+    processes = [
+        context.Process(
+            target=_work, args=(shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}, task, settings)
+        )
+        for rank in range(workers)
+    ]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join(PATIENCE)
+        process.kill()
+    return [process.exitcode for process in processes]
+
+
+def train_probe_on(workers, run):
+    from tests.support.tasks.probe import Probe
+
+    assert fit_on(workers, Probe, run.spec) == [0] * workers
+    return run
+
+
+def _work(environment, task, settings):
+    from trainer import fit
+
+    os.environ.clear()
+    os.environ.update(environment)
+    try:
+        fit(task, **settings)
+    except Exception as error:
+        print(f"{type(error).__name__}: {error}", file=sys.stderr, flush=True)
+        os._exit(1)

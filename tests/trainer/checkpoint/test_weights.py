@@ -1,0 +1,65 @@
+"""`train.init_from`."""
+
+import pytest
+import safetensors.torch
+import torch
+
+from tests.support.runs import assert_same_bits
+from tests.support.tasks.small import tied_model
+from trainer.checkpoint.weights import start_from
+from trainer.config.model import S3
+from trainer.errors import ConfigError
+
+
+def without_the_tied_copy(weights, path):
+    safetensors.torch.save_file({name: value for name, value in weights.items() if name != "2.weight"}, path)
+
+
+@pytest.mark.parametrize(
+    ("name", "save"),
+    [
+        ("w.safetensors", without_the_tied_copy),
+        ("w.pt", torch.save),
+        ("w.PTH", lambda weights, path: torch.save({"model": weights, "epoch": 3}, path)),
+        ("w.pt", lambda weights, path: torch.save({f"module.{k}": v for k, v in weights.items()}, path)),
+    ],
+)
+def test_weights_load_from_files_as_people_save_them(tmp_path, name, save):
+    weights = {key: value + 1 for key, value in tied_model().state_dict().items()}
+    save(weights, tmp_path / name)
+    start_from(model := tied_model(), str(tmp_path / name), S3())
+    assert_same_bits(dict(model.state_dict()), weights)
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return self.path.touch, ()
+
+
+def test_a_pickle_is_never_run_and_a_misfit_is_named(tmp_path):
+    torch.save({"weight": Trap(tmp_path / "ran")}, tmp_path / "trap.pt")
+    with pytest.raises(ConfigError, match="holds more than tensors"):
+        start_from(tied_model(), str(tmp_path / "trap.pt"), S3())
+    assert not (tmp_path / "ran").exists()
+
+    torch.save({"other": torch.ones(1)}, tmp_path / "other.pt")
+    with pytest.raises(ConfigError, match=r"(?s)does not fit the model.*0\.weight"):
+        start_from(tied_model(), str(tmp_path / "other.pt"), S3())
+
+
+def test_another_run_gives_the_start_and_is_ignored_once_there_is_a_checkpoint(make_run):
+    origin = make_run(steps=8)
+    origin.fit()
+    run = make_run(steps=2, train={"init_from": origin.folder.url, "seed": 5, "optimizer": {"lr": 0}})
+    run.fit()
+    weights = origin.state()["model"]["embed.weight"]
+    assert_same_bits(run.state()["model"]["embed.weight"], weights)
+
+    origin.change(train={"duration": "12 steps"})
+    origin.fit()
+    run.change(train={"duration": "4 steps"})
+    run.fit()
+    assert_same_bits(run.state()["model"]["embed.weight"], weights)

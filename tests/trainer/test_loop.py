@@ -1,0 +1,247 @@
+"""What a spec's settings do, on one worker."""
+
+import json
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+
+from tests.support.groups import fit_on
+from tests.support.runs import assert_same_bits
+from tests.support.tasks.probe import Probe
+from tests.support.tasks.small import Regression, Scripted, Tokens
+from trainer import Source, fit
+from trainer.errors import ConfigError, NonFiniteError
+
+
+def train(run, task, **args):
+    return fit(task, **{key: value for key, value in run.spec.items() if key != "task"} | {"args": args})
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("name", ["sgd", "adam", "adamw", "adamax"])
+def test_every_optimizer_and_precision_learns_and_resumes_to_the_same_bits(make_run, name, precision):
+    optimizer = {"name": name, "lr": 0.02} | ({"momentum": 0.9, "nesterov": True} if name == "sgd" else {})
+    settings = {"precision": precision, "channels_last": True, "bitwise": False, "optimizer": optimizer}
+    settings["schedule"] = {"name": "constant"}
+    whole = make_run(steps=24, train=settings, validation={"at_start": True})
+    train(whole, Regression)
+    parts = make_run(steps=9, train=settings)
+    train(parts, Regression)
+    parts.change(train={"duration": "24 steps"})
+    train(parts, Regression)
+
+    assert_same_bits(parts.state(), whole.state())
+    first, last = (row["scores"]["loss"] for row in whole.history("validation"))
+    assert last < 0.7 * first
+
+
+def test_an_fp16_overflow_skips_the_update_on_every_worker_and_the_scale_is_saved(make_run):
+    settings = {"precision": "fp16", "schedule": {"name": "constant"}}
+    whole, parts = (make_run(steps=steps, train=settings, logging={"every": "1 step"}) for steps in (20, 3))
+    train(whole, Regression, scale=1e3)
+    train(parts, Regression, scale=1e3)
+    parts.change(train={"duration": "20 steps"})
+    assert fit_on(6, Regression, parts.spec | {"args": {"scale": 1e3}}) == [0] * 6
+
+    rows = whole.history()
+    assert 3 < rows[-1]["skipped_updates"] < 20
+    assert rows[-1]["loss_scale"] == 65536 / 2 ** rows[-1]["skipped_updates"]
+    assert [row["loss_scale"] for row in parts.history()] == [row["loss_scale"] for row in rows]
+    assert_same_bits(parts.state(), whole.state())
+
+
+@pytest.mark.services
+def test_a_compiled_loss_gives_the_same_result_within_rounding(make_run):
+    runs = [make_run(steps=4, train={"bitwise": False, "compile": flag}) for flag in (False, True)]
+    for run in runs:
+        assert fit_on(1, Regression, run.spec | {"args": {"samples": 40}}) == [0]
+    torch.testing.assert_close(runs[0].state(), runs[1].state(), rtol=1e-3, atol=1e-5)
+
+
+def test_intervals_count_in_steps_epochs_or_samples_and_fall_mid_epoch(make_run):
+    run = make_run(
+        train={"duration": "100 samples"},
+        validation={"every": "0.5 epochs", "at_start": True},
+        logging={"every": "25 samples"},
+        checkpoint={"every": "3 steps", "permanent_every": "1 epoch", "keep": 1},
+    )
+    train(run, Regression)
+
+    # An epoch of 32 samples is four steps: three of 10 and one of 2.
+    assert [row["step"] for row in run.history("validation")] == [0, 2, 4, 6, 8, 10, 12, 13]
+    assert [(row["step"], row["samples"]) for row in run.history()] == [(3, 30), (6, 52), (10, 84), (13, 106)]
+    assert run.checkpoint_steps() == [4, 8, 12, 13]
+
+
+def test_each_tracked_score_keeps_its_strictly_best_checkpoint_and_nan_never_wins(make_run):
+    best = [{"metric": "score", "mode": "max"}, {"metric": "loss", "mode": "min"}]
+    run = make_run(steps=7, validation={"every": "1 step", "best": best}, checkpoint={"keep": 1})
+    train(run, Scripted, scores=[0, "nan", 0.2, 0.9, 0.9, "nan", 0.1, 0.3])
+
+    lowest = min(run.history("validation"), key=lambda row: row["scores"]["loss"])["step"]
+    assert {name: best.step for name, best in run.status().best.items()} == {"score": 3, "loss": lowest}
+    assert run.checkpoint_steps() == sorted({3, lowest, 7})
+    assert (run.state("best")["step"], run.state("best:loss")["step"]) == (3, lowest)
+    assert json.loads(run.folder.storage.read("summary.json"))["best"]["score"] == {"value": 0.9, "step": 3}
+
+
+@pytest.mark.parametrize(("earliest", "stops_at"), [(None, 5), ("7 steps", 7)])
+def test_early_stopping_survives_a_resume_and_a_stopped_run_stays_stopped(make_run, earliest, stops_at):
+    scores = [0, 1, 2] + [1] * 40
+    early_stop = {"patience": 3, "min_duration": earliest}
+    validation = {"every": "1 step", "best": [{"metric": "score", "mode": "max"}], "early_stop": early_stop}
+    run = make_run(steps=4, validation=validation)
+    assert not train(run, Scripted, scores=scores).progress.stopped_early
+    for duration in ("20 steps", "9 epochs"):
+        run.change(train={"duration": duration})
+        progress = train(run, Scripted, scores=scores).progress
+        assert (progress.step, progress.stopped_early) == (stops_at, True)
+
+
+@pytest.mark.parametrize(("place", "step", "last_good"), [("loss", 13, 10), ("evaluate", 15, 10)])
+def test_a_non_finite_loss_stops_every_worker_and_keeps_the_last_good_checkpoint(
+    make_run, place, step, last_good
+):
+    run = make_run(
+        args={
+            "faults": [{"at": place, "step": step, "do": "nan", "times": 99 if place == "evaluate" else 1}]
+        },
+        validation={"every": "5 steps"},
+        checkpoint={"permanent_every": "5 steps"},
+    )
+    assert fit_on(3, Probe, run.spec) == [1, 1, 1]
+
+    status = run.status()
+    assert run.faults_fired()
+    assert (status.state, status.error.kind, status.error.step) == ("failed", "fatal", step)
+    assert run.checkpoint_steps()[-1] == last_good
+    assert all(tensor.isfinite().all() for tensor in run.state()["model"].values())
+
+
+def test_a_non_finite_gradient_never_reaches_the_weights(make_run):
+    class Steep(Regression):
+        def loss(self, batch, source):
+            return (0 * self.model(batch[0])).abs().sqrt().mean()
+
+    with pytest.raises(NonFiniteError, match="gradient norm"):
+        train(make_run(), Steep)
+
+
+def test_named_sets_report_apart_and_a_cap_spreads_over_the_set(make_run):
+    class Named(Regression):
+        def __init__(self):
+            super().__init__()
+            self.val_data = {"a": TensorDataset(torch.arange(100.0)), "b": Source(range(3), collate=list)}
+
+        def evaluate(self, batch, source):
+            assert not self.model.training and not torch.is_grad_enabled()
+            return {"value": batch[0] if source == "a" else batch}
+
+        def preview(self, batch, source):
+            return {"first.txt": f"of {source}"}
+
+    run = make_run(steps=2, validation={"max_samples": 4})
+    assert train(run, Named).progress.validation == {"a/value": (0 + 25 + 50 + 75) / 4, "b/value": 1.0}
+    assert run.folder.storage.read("previews/step-000000002/b/first.txt") == b"of b"
+
+
+def test_a_tasks_own_optimizer_follows_the_schedule_and_resumes(make_run):
+    class Own(Regression):
+        def make_optimizer(self):
+            groups = [
+                {"params": self.model[0].parameters(), "lr": 0.1},
+                {"params": self.model[3].parameters()},
+            ]
+            return torch.optim.RMSprop(groups, lr=0.01, momentum=0.5)
+
+    settings = {"schedule": {"name": "constant", "warmup": "10 steps"}}
+    whole, parts = make_run(steps=20, train=settings), make_run(steps=11, train=settings)
+    train(whole, Own)
+    train(parts, Own)
+    parts.change(train={"duration": "20 steps"})
+    train(parts, Own)
+
+    assert whole.history()[0]["lr"] == {"0": 0.05, "1": 0.005}
+    assert_same_bits(parts.state(), whole.state())
+
+
+def test_window_means_weigh_by_count_and_moving_averages_are_logged(make_run):
+    each, windows = (
+        make_run(steps=4, train={"batch_size": 8}, logging={"every": f"{n} steps"}) for n in (1, 4)
+    )
+    train(each, Tokens)
+    train(windows, Tokens)
+
+    task = Tokens()
+    counts = [float(task.count(task.train_data.dataset[8 * i : 8 * i + 8], "")) for i in range(4)]
+    total = sum(
+        count * row["terms"].get("loss", 0) for count, row in zip(counts, each.history(), strict=True)
+    )
+    (row,) = windows.history()
+    assert row["terms"]["loss"] == pytest.approx(total / sum(counts))
+    assert math.isfinite(row["moving_averages"]["loss"]) and row["grad_norm"] > 0
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model": None}, "must set self.model"),
+        ({"model": nn.SyncBatchNorm(2)}, "SyncBatchNorm would tie"),
+        ({"model": nn.LazyLinear(2)}, "lazy layers"),
+        ({"model": nn.Identity()}, "no parameter to train"),
+        ({"train_data": Stream()}, "An iterable dataset"),
+        ({"train_data": DataLoader([1])}, "is a DataLoader"),
+        ({"train_data": {"a": []}}, r"train_data\['a'\] is empty"),
+        ({"train_data": None}, "must set self.train_data"),
+        ({"loss": lambda batch, source: torch.zeros(3)}, r"'loss' has shape \[3\]"),
+        ({"loss": lambda batch, source: {"total": torch.zeros(())}}, 'under "loss"'),
+        ({"state_dict": lambda: {"it": object()}}, "'task/it' is a object"),
+        ({"make_optimizer": lambda: torch.optim.SGD([nn.Parameter(torch.ones(1))])}, "outside self.model"),
+    ],
+)
+def test_a_task_that_cannot_keep_the_promises_is_refused_with_the_reason(make_run, change, message):
+    task = Regression()
+    vars(task).update(change)
+    with pytest.raises(ConfigError, match=message):
+        train(make_run(steps=2), task)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"train": {"seed": 1}}, "train.seed was 0 and is now 1"),
+        ({"train": {"batch_size": 12}}, "train.batch_size was 10 and is now 12"),
+        ({"train": {"micro_batch_size": 5}}, "train.micro_batch_size was 2 and is now 5"),
+        ({"args": {"samples": 51}}, r"the length of train_data\['first'\] was 50 and is now 51"),
+        ({"args": {"hidden": 9}}, r"embed.weight was \[8, 6\] and is now \[9, 6\]"),
+    ],
+)
+def test_a_change_that_would_alter_the_run_is_refused_by_name_and_nothing_is_lost(make_run, change, message):
+    run = make_run(steps=4)
+    run.fit()
+    original, saved = run.spec, run.state()
+    run.change(train={"duration": "8 steps"})
+    run.change(**change)
+    with pytest.raises(ConfigError, match=message):
+        run.fit()
+
+    assert_same_bits(run.state(), saved)
+    run.change(**original | {"args": original["args"] | {"samples": 50, "hidden": 8}})
+    run.change(train={"duration": "8 steps", "seed": 0})
+    assert run.fit().progress.step == 8
+
+
+def test_the_default_micro_batch_is_fixed_at_the_first_submit(make_run):
+    run = make_run(steps=3, train={"micro_batch_size": None}, resources={"nodes": "1-4"})
+    run.fit()
+    run.change(train={"duration": "5 steps"}, resources={"nodes": 1})
+    run.fit()
+    assert run.folder.latest_submission().config.train.micro_batch_size == 3

@@ -1,0 +1,39 @@
+"""Under plain torchrun."""
+
+import signal
+import sys
+from pathlib import Path
+
+import psutil
+
+from tests.support.groups import fit_on
+from tests.support.object_stores import free_ports
+from tests.support.tasks.probe import Probe
+
+
+def test_torchrun_trains_is_seen_by_the_launcher_and_saves_on_sigterm(make_run):
+    run = make_run(held=True, steps=200)
+    torchrun = [str(Path(sys.executable).with_name("torchrun")), "--nproc-per-node", "2"]
+    address = ["--master-addr", "127.0.0.1", "--master-port", str(free_ports(1)[0])]
+    run.spawn(
+        [*torchrun, *address, "-m", "trainer", str(run.path)],
+        env=run.environment() | {"GLOO_SOCKET_IFNAME": "lo"},
+    )
+    run.wait_for(lambda: run.status() and run.status().world_size == 2, "a running status")
+    assert "is live" in run.submit(expect=2).stderr
+    psutil.Process(run.process.pid).send_signal(signal.SIGTERM)
+    run.process.wait(60)
+
+    assert (run.status().state, run.checkpoint_steps()[-1]) == ("preempted", run.last_step())
+    run.release()
+    run.fit()
+    run.assert_ended_as_if_undisturbed()
+
+
+def test_a_survivor_saves_what_it_has_when_a_peer_is_lost(make_run):
+    run = make_run(args={"faults": [{"at": "loss", "step": 17, "do": "kill"}]})
+    assert sorted(fit_on(3, Probe, run.spec)) == [-signal.SIGKILL, 1, 1]
+
+    assert (run.faults_fired(), run.checkpoint_steps()) == (1, [16])
+    run.fit()
+    run.assert_ended_as_if_undisturbed()
