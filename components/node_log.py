@@ -4,6 +4,7 @@ import contextlib
 import os
 import time
 from collections.abc import Callable
+from typing import TextIO
 
 from trainer.config.credentials import is_secret_variable
 from trainer.run.journal import Journal
@@ -14,7 +15,10 @@ _SHORTEST_SECRET = 8
 
 
 class NodeLog:
-    def __init__(self, publisher: Publisher, submission: int, node_id: str) -> None:
+    def __init__(
+        self, publisher: Publisher, submission: int, node_id: str, echo: TextIO | None = None
+    ) -> None:
+        self._echo = echo
         self._journal = Journal(publisher, f"logs/{submission:06d}/{node_id}")
         self.masked = secret_masker()
 
@@ -22,7 +26,7 @@ class NodeLog:
         text = self.masked(text)
         self._journal.append({"time": time.time(), "source": source, "text": text})
         with contextlib.suppress(OSError, ValueError):
-            print(f"[{source}] {text}", flush=True)
+            print(f"[{source}] {text}", file=self._echo, flush=True)
 
 
 def secret_masker() -> Callable[[str], str]:

@@ -94,4 +94,6 @@ def run_status(submission: Submission, scheduler: Scheduler | None = None) -> Ru
 
 
 def abandon(submission: Submission, job: JobState) -> Outcome:
+    if job.cancelled:
+        return Outcome(state="cancelled", progress=submission.progress())
     return abandoned_outcome(submission, Failure(kind="lost", message=job.reason) if job.reason else None)

@@ -9,6 +9,8 @@ from pydantic import ConfigDict, model_validator
 from launcher.freezing.settings import Code, Commands
 from launcher.sections.docker import DockerSettings
 from launcher.sections.kubernetes import KubernetesSettings
+from launcher.sections.ray import RaySettings
+from launcher.sections.slurm import SlurmSettings
 from trainer.config.model import S3, Config
 from trainer.config.reader import read_file
 from trainer.config.script import TASK_KEYS, Script, with_stand_ins
@@ -37,6 +39,8 @@ class Spec(Config):
     """Shell commands that each node runs before its workers start, such as `pip install timm`."""
     kubernetes: KubernetesSettings = KubernetesSettings()
     docker: DockerSettings = DockerSettings()
+    slurm: SlurmSettings = SlurmSettings()
+    ray: RaySettings = RaySettings()
 
     @model_validator(mode="before")
     @classmethod

@@ -4,6 +4,7 @@ import contextlib
 import sys
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from launcher.freezing.freezer import freeze
 from launcher.runs import job_state
@@ -12,7 +13,7 @@ from launcher.spec import Spec
 from trainer.errors import ConfigError
 from trainer.run import admission, code
 from trainer.run.folder import RunFolder, Submission
-from trainer.run.records import Failure, FrozenCode, Outcome
+from trainer.run.records import Failure, FrozenCode, Outcome, Submitted
 from trainer.storage import StorageError, check_storage, open_storage
 
 
@@ -30,10 +31,17 @@ def next_launch(spec: Spec, workdir: Path, *, attached: bool) -> Launch:
     return Launch(spec, workdir, previous.number + 1 if previous else 1, attached)
 
 
-def submit(
-    spec: Spec, workdir: Path, name: str, scheduler: Scheduler, *, attached: bool
-) -> Submission | None:
-    """Starts or resumes the run. None if it has finished already."""
+class Draft(NamedTuple):
+    """A submission that has passed the checks and whose code is stored, but is not admitted yet."""
+
+    run: RunFolder
+    previous: Submission | None
+    record: Submitted
+    launch: Launch
+
+
+def draft(spec: Spec, workdir: Path, name: str, scheduler: Scheduler, *, attached: bool) -> Draft | None:
+    """None if the run has finished already."""
     run = RunFolder(open_storage(spec.run_url, spec.s3))
     check_storage(run.storage)
     previous = run.latest_submission()
@@ -49,6 +57,16 @@ def submit(
     launch = Launch(spec, workdir, record.number, attached)
     scheduler.check(launch)
     record = record.replace(code=_store_code(launch, scheduler, run, previous))
+    return Draft(run, previous, record, launch)
+
+
+def submit(
+    spec: Spec, workdir: Path, name: str, scheduler: Scheduler, *, attached: bool
+) -> Submission | None:
+    """Starts or resumes the run. None if it has finished already."""
+    if (drafted := draft(spec, workdir, name, scheduler, attached=attached)) is None:
+        return None
+    run, previous, record, launch = drafted
     submission = admission.admit(run, previous, record)
     try:
         submission.set_handle(scheduler.submit(launch, submission))

@@ -59,7 +59,7 @@ def run_standalone(config: Config, make_task: Callable[[Config], Task] = build_t
     os.environ.update(config.env)
     run = RunFolder(open_storage(config.run_url, config.s3))
     with engine_group(config) as (group, runtime):
-        admitted = group.decide(lambda: _admit(run, config, group.size))
+        admitted = group.decide(lambda: admit_standalone(run, config, group.size))
         if "refusal" in admitted:
             raise ConfigError(admitted["refusal"])
         submission = run.submission(admitted["number"])
@@ -90,7 +90,11 @@ def engine_group(config: Config) -> Iterator[tuple[Group, Runtime]]:
 
 
 def train_in_group(
-    submission: Submission, group: Group, runtime: Runtime, make_task: Callable[[Config], Task] = build_task
+    submission: Submission,
+    group: Group,
+    runtime: Runtime,
+    make_task: Callable[[Config], Task] = build_task,
+    on_ready: Callable[[Trainer, Vitals], None] = lambda *_: None,
 ) -> Outcome:
     """Trains an admitted submission. After an error that a restart may cure, it stays open."""
     with contextlib.ExitStack() as stack:
@@ -103,6 +107,7 @@ def train_in_group(
             stack.callback(job.loader.close)
             trainer = Trainer(submission, job, vitals, publisher)
             stack.callback(trainer.reporter.sinks.stop)
+            on_ready(trainer, vitals)
             group.generation = group.decide(functools.partial(_claim_next, submission))
             stack.enter_context(
                 _stop_on_cancel(submission, vitals) if group.rank == 0 else contextlib.nullcontext()
@@ -140,7 +145,7 @@ def _claim_next(submission: Submission) -> int:
     return generation
 
 
-def _admit(run: RunFolder, config: Config, workers: int) -> Mapping[str, Any]:
+def admit_standalone(run: RunFolder, config: Config, workers: int) -> Mapping[str, Any]:
     """A refusal is returned, not raised, so that every worker can give it."""
     try:
         check_storage(run.storage)

@@ -39,6 +39,8 @@ class JobState:
     """Whether it is queued or running, or will be again without anyone's help."""
     reason: str | None = None
     """Why nodes are not running or why they ended, in the scheduler's words."""
+    cancelled: bool = False
+    """Whether it was cancelled through the scheduler itself, with no node running to record that."""
 
 
 @dataclass(frozen=True)

@@ -94,6 +94,10 @@ class Site:
             lambda s: s["state"] == "running" and s["world_size"] == workers and s["step"] > beyond
         )
 
+    def hurry(self) -> None:
+        """Ends the task's pauses, on nodes that see the spec's folder."""
+        (self.folder / "hurry").touch()
+
     def stop(self) -> None:
         if self.spec.exists():
             self.launcher("cancel", self.spec, expect=None)

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import time
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -28,4 +29,5 @@ class Paced(Task):
     def after_step(self, step):
         if step == self.fail_at:
             raise RuntimeError(f"broken on purpose at step {step}")
-        time.sleep(self.pause)
+        if not Path("hurry").exists():
+            time.sleep(self.pause)

@@ -1,0 +1,147 @@
+"""One Ray Train worker. It has no agent, so it keeps its own log and watches itself for hangs."""
+
+import contextlib
+import functools
+import io
+import os
+import socket
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from typing import Literal, TextIO
+
+import ray
+
+from components.network import interface_of
+from components.node_log import NodeLog
+from components.preparation import prepare
+from components.ray_train import secrets
+from components.ray_train.reports import Reports
+from trainer.errors import FatalError
+from trainer.failures import describe_failure, locate
+from trainer.group import Group
+from trainer.loop import Trainer
+from trainer.run.folder import RunFolder, Submission
+from trainer.run.publisher import Publisher
+from trainer.run.records import Failure, Outcome
+from trainer.run.retry import patiently
+from trainer.standalone import engine_group, train_in_group
+from trainer.storage import open_storage
+from trainer.vitals import Stop, Vitals
+
+State = Literal["training", "done", "out"]
+"""`out` is a worker that its peers must not wait for: it has failed, or has yet to begin."""
+
+
+class Worker:
+    def __init__(self) -> None:
+        self.state: State = "out"
+        self.vitals, self.group = Vitals(), Group()
+        self._reports = Reports()
+
+    def run(self, submission: Submission) -> None:
+        try:
+            with _logged(submission), contextlib.ExitStack() as stack:
+                try:
+                    submission = stack.enter_context(prepare(submission)).submission
+                    self.group, runtime = stack.enter_context(engine_group(submission.config))
+                except FatalError as error:
+                    submission.end(Outcome(state="failed", error=describe_failure(error, self.vitals)))
+                    raise
+                self.vitals.expect(submission.config.recovery.slow_timeout)
+                threading.Thread(target=self._watch_for_hangs, args=(submission,), daemon=True).start()
+                outcome = train_in_group(submission, self.group, runtime, on_ready=self._attach)
+                self.vitals.wait_for_others()
+                if outcome.state != "preempted":
+                    self._reports.finish(self.group)
+            self.state = "done"
+        except BaseException:
+            self.vitals.wait_for_others()
+            self.state = "out"
+            raise
+
+    def _attach(self, trainer: Trainer, vitals: Vitals) -> None:
+        vitals.wait_for_others()
+        self.vitals, self.state = vitals, "training"
+        self._reports.start(trainer.reporter.progress)
+
+    def _watch_for_hangs(self, submission: Submission) -> None:
+        beat, since = None, 0.0
+        while True:
+            time.sleep(1.0)
+            vitals = self.vitals
+            if beat != (id(vitals), vitals.beat):
+                beat, since = (id(vitals), vitals.beat), time.monotonic()
+            elif time.monotonic() - since > vitals.allowance:
+                message = f"The worker made no progress for {vitals.allowance:g} s"
+                try:
+                    submission.add_failure(locate(Failure(kind="hang", message=message), vitals))
+                finally:
+                    os._exit(1)
+
+
+_worker = Worker()
+"""A Ray Train worker is a process of its own. The controller reaches it only through functions."""
+
+
+def train_worker(run_url: str, number: int) -> None:
+    secrets.unpack_into_environment()
+    run = RunFolder(open_storage(run_url))
+    submission = patiently(lambda: run.submission(number), 60.0)
+    if submission is None:
+        raise FatalError(f"{socket.gethostname()} sees no submission {number} in {run_url}. Is it shared?")
+    if submission.outcome() is None:
+        _worker.run(submission)
+
+
+def wind_up(broken: bool) -> State:
+    """Asks for a save: by the whole group at its next step or, if it is `broken`, by one survivor."""
+    if broken:
+        _worker.group.broken.set()
+    else:
+        _worker.vitals.ask_to_stop(Stop.LEAVE)
+    return _worker.state
+
+
+def use_rays_interface() -> None:
+    """gloo would go by the hostname, which often leads to an address that peers cannot reach."""
+    address = ray.util.get_node_ip_address()
+    os.environ.setdefault("LAUNCHER_ADDRESS", address)
+    if interface := interface_of("127.0.0.1" if address.startswith("127.") else address):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+
+
+@contextlib.contextmanager
+def _logged(submission: Submission) -> Iterator[None]:
+    publisher = Publisher(submission.run.storage)
+    log = NodeLog(publisher, submission.number, uuid.uuid4().hex[:12], echo=sys.stdout)
+    write = functools.partial(log.write, f"{socket.gethostname()}/{os.environ.get('RANK', 0)}")
+    try:
+        with (
+            contextlib.redirect_stdout(_Lines(write, sys.stdout)),
+            contextlib.redirect_stderr(_Lines(write, sys.stderr)),
+        ):
+            yield
+    except Exception as error:
+        failure = describe_failure(error, Vitals())
+        write(failure.traceback or failure.message)
+        raise
+    finally:
+        publisher.close()
+
+
+class _Lines(io.TextIOWrapper):
+    """A text stream that hands on whole lines. Bytes written to its `buffer` go to the original."""
+
+    def __init__(self, take: Callable[[str], None], original: TextIO) -> None:
+        super().__init__(io.FileIO(original.fileno(), "w", closefd=False), encoding="utf-8")
+        self._take, self._unfinished = take, ""
+
+    def write(self, text: str) -> int:
+        *lines, unfinished = (self._unfinished + text).split("\n")
+        self._unfinished = unfinished.rpartition("\r")[2]  # Of a progress bar, only its last state.
+        for line in lines:
+            self._take(line.rstrip("\r").rpartition("\r")[2])
+        return len(text)

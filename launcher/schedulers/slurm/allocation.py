@@ -1,0 +1,241 @@
+"""What the batch script becomes: `python -m ...allocation RUN SUBMISSION SCRIPT SRUN_ARGUMENT...`.
+
+It runs on the batch host, outside any container. The run outlives a job through a successor that is queued
+in advance, because a batch host that loses power gets no chance to requeue anything.
+"""
+
+import contextlib
+import math
+import os
+import signal
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from components import exit_codes
+from launcher.schedulers.slurm import commands
+from launcher.schedulers.slurm.commands import Job, SlurmError
+from launcher.schedulers.slurm.plan import Plan, plan, was_cancelled
+from launcher.schedulers.slurm.steps import Step
+from trainer.errors import FatalError
+from trainer.run.admission import abandoned_outcome
+from trainer.run.folder import RunFolder, Submission
+from trainer.run.records import Failure, Outcome
+from trainer.run.retry import patiently
+from trainer.storage import StorageError, open_storage
+
+QUEUE_POLL_SECONDS = 30.0
+"""The controller is shared, so it is asked this seldom unless something has happened."""
+FOLDER_POLL_SECONDS = 1.0
+
+_OF_THIS_JOB = ("SLURM_", "SLURMD_", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+_OF_THE_USER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
+
+
+class Allocation:
+    def __init__(self, submission: Submission, script: str, srun_arguments: Sequence[str]) -> None:
+        self._submission, self._script, self._srun_arguments = submission, script, srun_arguments
+        self._nodes, self._recovery = submission.config.resources.nodes, submission.config.recovery
+        self._id, self._restarts = int(os.environ["SLURM_JOB_ID"]), int(os.getenv("SLURM_RESTART_COUNT", "0"))
+        self._name = os.environ["SLURM_JOB_NAME"].removesuffix(commands.MORE)
+        hosts = commands.host_names(os.environ["SLURM_JOB_NODELIST"])
+        # The batch host first, since a job that shrinks must keep it.
+        self._steps = [Step(host) for host in sorted(hosts, key=lambda h: h != os.getenv("SLURMD_NODENAME"))]
+        self._wanted = self._nodes.max
+        self._planned_for: object = None
+        self._next_look = self._next_review = 0.0
+        self._deadline = math.inf
+        self._short_since: float | None = None
+        self._signalled = self._over = False
+
+    def run(self) -> None:
+        for number in (signal.SIGUSR1, signal.SIGTERM):
+            signal.signal(number, lambda *_: setattr(self, "_signalled", True))
+        _say(f"Job {self._id} starts on {', '.join(step.host for step in self._steps)}.")
+        try:
+            while not self._leaving or (
+                any(s.srun for s in self._steps) and time.monotonic() < self._deadline
+            ):
+                self._tend()
+                time.sleep(0.1)
+        except Exception as error:
+            # The successor would meet the same error, and so would its successor.
+            self._fail(f"The batch script of job {self._id} failed: {error}")
+            raise
+        finally:
+            self._wind_up()
+
+    @property
+    def _leaving(self) -> bool:
+        return self._deadline < math.inf
+
+    def _tend(self) -> None:
+        if time.monotonic() >= self._next_look:
+            self._next_look = time.monotonic() + FOLDER_POLL_SECONDS
+            with contextlib.suppress(StorageError):
+                self._look_at_folder()
+        for step in self._steps:
+            if step.has_just_ended():
+                self._next_review = 0.0
+                self._note_exit(step)
+        if self._signalled:
+            self._leave("SLURM is about to end it")
+        elif all(step.left for step in self._steps):
+            self._leave("its agents have left")
+        if not self._leaving and time.monotonic() >= self._next_review:
+            self._next_review = time.monotonic() + QUEUE_POLL_SECONDS
+            try:
+                self._review()
+            except SlurmError as error:
+                _say(f"Will try again: {error}")
+        for step in self._steps:
+            step.start_if_due(self._srun_arguments)
+
+    def _look_at_folder(self) -> None:
+        requests = self._submission.requests()
+        if requests.cancel or self._submission.outcome():
+            self._over = True
+            self._leave("the run is over")
+        elif requests.nodes and requests.nodes != self._wanted:
+            self._wanted, self._next_review = requests.nodes, 0.0
+
+    def _note_exit(self, step: Step) -> None:
+        _say(f"The agent on {step.host} exited with code {step.code}.")
+        if step.code == exit_codes.FAILED:
+            self._fail(f"The agent on {step.host} ended the run, and could not record why.")
+        elif step.code == exit_codes.OVER:
+            self._over = True
+            self._leave("the run is over")
+
+    def _review(self) -> None:
+        jobs = self._jobs()
+        own = next((job for job in jobs if job.id == self._id), None)
+        if own is None or own.state == "RESIZING":
+            return None
+        if own.preempted or own.state == "COMPLETING":
+            return self._leave("SLURM is ending it")
+        self._forget_lost_hosts(commands.host_names(own.hosts))
+        for step in self._steps:
+            if step.crashes > self._recovery.max_failures + 1:  # One may be a loss that SLURM has yet to see.
+                return self._fail(f"The agent on {step.host} keeps exiting with code {step.code}.")
+        taken = [job.hosts for job in jobs if job.running]
+        todo = plan(own, jobs, self._wanted, changed=self._planned_for != (self._wanted, taken))
+        self._shed(todo.keep)
+        self._mind_the_minimum(todo.held)
+        if not self._leaving:
+            commands.scancel(todo.cancel)
+            self._planned_for = (self._wanted, taken)
+            self._queue(todo, taken)
+        return None
+
+    def _forget_lost_hosts(self, hosts: Sequence[str]) -> None:
+        for step in [step for step in self._steps if step.host not in hosts]:
+            _say(f"{step.host} is no longer part of job {self._id}.")
+            self._steps.remove(step)
+            if step.srun:
+                step.srun.kill()
+                step.srun.wait()
+
+    def _shed(self, keep: int) -> None:
+        if keep == 0:
+            return self._leave("older jobs have all the nodes that are wanted")
+        for step in self._steps[keep:]:
+            step.dismiss()
+        staying = [step for step in self._steps if step.srun or not step.dismissed]
+        if len(staying) < len(self._steps):
+            commands.shrink(self._id, [step.host for step in staying])
+            self._steps, self._next_review = staying, 0.0
+        return None
+
+    def _mind_the_minimum(self, held: int) -> None:
+        """Too few nodes cannot train. They are given back before the workers would fail the run for it."""
+        self._short_since = None if held >= self._nodes.min else self._short_since or time.monotonic()
+        if self._short_since:
+            give_up_at = self._short_since + self._recovery.min_nodes_timeout / 3
+            self._next_review = min(self._next_review, give_up_at)
+            if time.monotonic() >= give_up_at:
+                self._leave("too few nodes are left")
+
+    def _queue(self, todo: Plan, taken: Sequence[str]) -> None:
+        if todo.queue_successor:
+            self._queue_successor()
+        if todo.queue_nodes:
+            excluded = [*taken, self._submission.record.spec["slurm"]["directives"].get("exclude")]
+            job = self._sbatch(
+                f"--job-name={self._name}{commands.MORE}",
+                f"--nodes=1-{todo.queue_nodes}",
+                f"--exclude={','.join(filter(None, excluded))}",
+                f"--dependency=after:{self._id}",  # In place of one that the spec may give the first job.
+            )
+            _say(f"Job {job} is queued for up to {todo.queue_nodes} more nodes.")
+
+    def _queue_successor(self) -> None:
+        job = self._sbatch(f"--nodes={self._nodes.min}-{self._wanted}", f"--dependency=afterany:{self._id}")
+        _say(f"Job {job} is queued to follow job {self._id}.")
+
+    def _sbatch(self, *options: str) -> str:
+        inherited = {
+            k: v for k, v in os.environ.items() if k in _OF_THE_USER or not k.startswith(_OF_THIS_JOB)
+        }
+        return commands.sbatch(self._script, options, inherited)
+
+    def _jobs(self) -> list[Job]:
+        return commands.jobs_named(self._name, os.getuid())
+
+    def _leave(self, why: str) -> None:
+        if not self._leaving:
+            _say(f"Job {self._id} stops, since {why}.")
+            self._deadline = time.monotonic() + self._recovery.grace_period + 15
+            with contextlib.suppress(SlurmError, StorageError):
+                self._notice_scancel()
+        for step in self._steps:
+            step.dismiss()
+
+    def _notice_scancel(self) -> None:
+        if not self._over and any(was_cancelled(j, self._restarts) for j in self._jobs() if j.id == self._id):
+            _say(f"Job {self._id} was cancelled, and so is the run.")
+            self._over = True
+            self._cancel_queued_jobs()
+            self._submission.request(cancel=True)
+
+    def _fail(self, message: str) -> None:
+        self._over = True
+        self._leave("the run has failed")
+        with contextlib.suppress(StorageError):
+            self._submission.end(Outcome(state="failed", error=Failure(kind="lost", message=message)))
+
+    def _cancel_queued_jobs(self) -> None:
+        commands.scancel([job for job in self._jobs() if job.queued])
+
+    def _wind_up(self) -> None:
+        self._notice_scancel()
+        others = [job for job in self._jobs() if job.id != self._id and not job.ended]
+        if self._over:
+            self._cancel_queued_jobs()
+            if not any(job.running for job in others):
+                self._submission.end(abandoned_outcome(self._submission))
+        elif not any(job.running or (job.queued and not job.adds_nodes) for job in others):
+            self._queue_successor()  # A limit on queued jobs may have refused it so far.
+
+
+def _say(text: str) -> None:
+    print(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}", flush=True)
+
+
+def main(run_url: str, number: str, script: str, *srun_arguments: str) -> int:
+    try:
+        run = RunFolder(open_storage(run_url))
+        submission = patiently(lambda: run.submission(int(number)), 600.0)
+        if submission is None:
+            raise FatalError(f"{run_url} has no submission {number}. Can the nodes see that storage?")
+        Allocation(submission, Path(script).read_text(), srun_arguments).run()
+        outcome = submission.outcome()
+    except (FatalError, StorageError) as error:
+        _say(str(error))
+        return 1
+    return exit_codes.FAILED if outcome and outcome.state == "failed" else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

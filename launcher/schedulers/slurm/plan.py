@@ -1,0 +1,48 @@
+"""What a running job should do about its submission's jobs. These decisions are pure.
+
+The oldest running job leads. It keeps a successor queued behind itself, and since a job cannot grow, it
+queues another job for the nodes that are missing.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from launcher.schedulers.slurm.commands import Job
+
+_NOT_A_CANCEL = ("TimeLimit", "NodeDown", "Preempted", "InactiveLimit")
+
+
+@dataclass(frozen=True)
+class Plan:
+    keep: int
+    """How many of its own nodes the job keeps."""
+    held: int
+    """The nodes of all running jobs."""
+    cancel: tuple[Job, ...] = ()
+    queue_successor: bool = False
+    queue_nodes: int = 0
+
+
+def plan(own: Job, jobs: Sequence[Job], wanted: int, *, changed: bool) -> Plan:
+    """With `changed`, the jobs that were queued to add nodes ask for the wrong ones."""
+    running = [job for job in jobs if job.running]
+    older = sum(job.nodes for job in running if job.id < own.id)
+    keep, held = max(0, min(own.nodes, wanted - older)), sum(job.nodes for job in running)
+    if older:
+        return Plan(keep, held)
+    queued = [job for job in jobs if job.queued]
+    coming = [job for job in queued if job.follows != own.id]
+    cancel = tuple(job for job in coming if held >= wanted or (changed and job.adds_nodes))
+    return Plan(
+        keep,
+        held,
+        cancel,
+        queue_successor=len(coming) == len(queued),
+        queue_nodes=max(0, wanted - held) if len(cancel) == len(coming) else 0,
+    )
+
+
+def was_cancelled(own: Job, restarts: int) -> bool:
+    """Whether someone ran scancel. While a job's script lives, its state is COMPLETING whatever the cause."""
+    ending = own.state in ("COMPLETING", "CANCELLED")
+    return ending and not own.preempted and own.restarts == restarts and own.reason not in _NOT_A_CANCEL

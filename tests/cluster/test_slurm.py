@@ -1,0 +1,132 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.cluster.testbeds import slurm_cluster
+from tests.conformance import SchedulerConformance
+from tests.support.runs import wait_until
+from tests.support.sites import undisturbed_weights
+from trainer.run.journal import read_events
+from trainer.storage import open_storage
+
+pytestmark = [pytest.mark.cluster, pytest.mark.timeout(900)]
+
+
+@pytest.fixture
+def slurm():
+    with slurm_cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def site(slurm, tmp_path):
+    site = slurm.site(tmp_path / "it's 100%j mine")
+    yield site
+    for log in sorted(site.folder.glob("runs/*/slurm/*.log")):
+        print(f"==> {log.name}\n{log.read_text()}")
+
+
+class TestSlurm(SchedulerConformance):
+    pass
+
+
+def wait_until_forgotten(slurm):
+    wait_until(lambda: not slurm.run("squeue", "-h", "-t", "all"), "SLURM to forget all jobs")
+
+
+def test_one_submit_outlasts_a_time_limit_and_power_cuts_and_grows(slurm, site, tmp_path):
+    steps = 800
+    site.write_spec(
+        steps=steps,
+        nodes="1-3",
+        args={"pause": 1.0},
+        resources={"cpus": 4},
+        slurm={"time": "1:00:00", "setup": ["export FROM_SETUP=yes"]},
+        setup=['test "$FROM_SETUP" = yes'],
+    )
+    slurm.run("scontrol", "update", "NodeName=n[1-3]", "State=DRAIN", "Reason=test")
+    site.submit()
+    assert "PENDING" in site.status()["reason"]
+    site.launcher("scale", site.spec, 2)
+    slurm.run("scontrol", "update", "NodeName=n[1-2]", "State=RESUME")
+    status = site.wait_for_training(workers=2)
+    slurm.run("scontrol", "update", "NodeName=n3", "State=RESUME")
+
+    def wait_for_new_group(workers):
+        generation = status["generation"]
+        formed = site.wait_until(lambda s: s["generation"] > generation and s["world_size"] == workers)
+        return site.wait_for_training(workers, beyond=formed["step"])
+
+    (first,) = slurm.jobs()
+    slurm.run("scontrol", "update", f"JobId={first}", "TimeLimit=2")
+    status = wait_for_new_group(workers=2)
+    ((second, (batch_host, _)),) = slurm.jobs().items()
+    assert second != first
+
+    slurm.cut_power(batch_host)
+    status = wait_for_new_group(workers=1)
+    wait_until(lambda: slurm.jobs().keys() - {second}, "a job after the loss of the batch host")
+    slurm.boot()
+    status = wait_for_new_group(workers=2)
+
+    site.launcher("scale", site.spec, 3)
+    status = wait_for_new_group(workers=3)
+    jobs = slurm.jobs()
+    assert len(jobs) > 1
+
+    third = min(jobs)
+    slurm.cut_power(lost := jobs[third][-1])
+    status = wait_for_new_group(workers=2)
+    wait_until(lambda: lost not in slurm.jobs()[third], "SLURM to drop the node from the job")
+
+    site.hurry()
+    final = site.wait_until(lambda s: s["state"] == "succeeded")
+    assert final["submission"] == 1
+    wait_until(lambda: not slurm.jobs("RUNNING,PENDING"), "the queue to empty")
+    assert site.weights() == undisturbed_weights(tmp_path / "undisturbed", steps)
+    events = read_events(open_storage(final["url"]))
+    assert "preempted" in [event["kind"] for event in events]
+    assert final["ledger"]["steps_redone"] == 0
+    log = min(Path(final["url"], "slurm").glob("*.log"), key=lambda path: len(path.name)).read_text()
+    assert {first, second, third} <= set(map(int, re.findall(r"Job (\d+) starts", log)))
+
+
+def test_a_preempted_run_comes_back_and_one_ended_with_scancel_does_not(slurm, site):
+    site.write_spec(args={"pause": 0.5})
+    site.submit()
+    site.wait_for_training(workers=1)
+    urgent = ["--parsable", "-p", "urgent", "-N3", "--exclusive", "-o", "/dev/null", "--wrap", "sleep 900"]
+    rival = slurm.run("sbatch", *urgent).strip()
+    preempted = site.wait_until(lambda s: s["state"] == "preempted" and "PENDING" in (s["reason"] or ""))
+    assert preempted["requeued"]
+    assert preempted["checkpoint_step"] == preempted["step"]
+
+    slurm.run("scancel", rival)
+    site.wait_for_training(workers=1, beyond=preempted["step"])
+    slurm.run("scancel", *slurm.jobs())
+    wait_until_forgotten(slurm)
+    status = site.status()
+    assert (status["state"], status["submission"]) == ("cancelled", 1)
+    assert status["checkpoint_step"] == status["step"] > preempted["step"]
+
+
+def test_jobs_that_never_train_say_why_even_once_slurm_has_forgotten_them(slurm, site, tmp_path):
+    site.write_spec(slurm={"partition": "nowhere"})
+    assert "nvalid partition" in site.submit(expect=2).stderr
+    assert "There is no run" in site.launcher("status", site.spec, expect=2).stderr
+
+    held, comment = slurm.site(tmp_path / "held"), "a \"b\" 'c' \\ # --partition=urgent $(d)"
+    held.write_spec(resources={"gpus": 2}, slurm={"directives": {"hold": True, "comment": comment}})
+    held.submit()
+    assert "JobHeld" in held.status()["reason"]
+    assert slurm.run("squeue", "-h", "-o", "%P|%b|%k") == f"main|gres:gpu:2|{comment}\n"
+    slurm.run("scancel", *slurm.jobs("PENDING"))
+
+    site.write_spec(slurm={"setup": ["no-such-module load cuda"]})
+    site.submit()
+    wait_until_forgotten(slurm)
+    assert held.status()["state"] == "cancelled"
+    assert (status := site.status())["state"] == "failed"
+    assert "no-such-module: command not found" in status["error"]["message"]
+    assert "no-such-module: command not found" in site.logs()
