@@ -5,6 +5,7 @@
 docs/scripts.md lists the other `--rdzv-conf` keys. An agent gives `submission` in place of `storage`.
 """
 
+import atexit
 import contextlib
 import logging
 import os
@@ -38,6 +39,7 @@ BACKEND = "run-folder"
 _CLOSED_KEY = "closed"
 """Holds a new token whenever a job ends. So the next job with the same id starts afresh."""
 _LOOK_SECONDS = 1.0
+_SECONDS_TO_WIND_UP = 3.0
 _logger = logging.getLogger(__name__)
 
 
@@ -78,6 +80,7 @@ class RunFolderHandler(RendezvousHandler):
         self._generation: Generation | None = None
         self._closed = self._has_run = self._is_spare = False
         self._next_look = 0.0
+        atexit.register(self._wind_up)  # After a signal, torchrun does not call `shutdown`.
 
     def get_backend(self) -> str:
         return BACKEND
@@ -138,6 +141,18 @@ class RunFolderHandler(RendezvousHandler):
             last.propose(Verdict(cause="joined" if last.joining else "lost", joining=last.joining))
             member = self._rendezvous.member
             self._rendezvous.member = member.replace(since=member.since or last.number)
+
+    def _wind_up(self) -> None:
+        """A thread that returns from a store call while Python shuts down aborts the process."""
+        if generation := self._rendezvous.current:
+            if generation.rank is None:
+                generation.end()
+            else:
+                generation.propose(Verdict(cause="left", gone=(self._pulse.node.id,)))
+        deadline = time.monotonic() + _SECONDS_TO_WIND_UP
+        for thread in threading.enumerate():
+            if thread.name.startswith(("generation-", "coordinator")):
+                thread.join(max(0.0, deadline - time.monotonic()))
 
     def _give_up(self) -> bool:
         current = self._rendezvous.current

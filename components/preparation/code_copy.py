@@ -24,11 +24,16 @@ class CodeCopy:
         self.home.mkdir(parents=True)
         unpack(patiently(lambda: fetch(storage, code.digest), 60.0), root)
         self._root = root
+        self._top_files = [path.name for path in self.home.iterdir() if path.is_file()]
         for folder in [Path(found) for found, _, _ in os.walk(root)]:
             self._link_what_was_left_out(folder)
         for parent in root.parents[:_LINKED_PARENTS]:
             if parent.is_relative_to(mirror):
                 self._link_what_was_left_out(parent, _MOST_LINKS_IN_A_PARENT)
+
+    def is_copy_of(self, folder: str) -> bool:
+        """False for a folder that only has the same name, such as an image's empty /app."""
+        return not self._top_files or any(os.access(Path(folder, name), os.F_OK) for name in self._top_files)
 
     def find(self, original: str) -> Path | None:
         """The frozen file or folder that stands for a path of the submitting machine."""

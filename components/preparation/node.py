@@ -77,8 +77,10 @@ def _enter(workdir: str, copy: CodeCopy | None) -> None:
         entries = [Path(workdir, entry).resolve() for entry in (*listed[0], *listed[1], *sys.path) if entry]
         twins = dict.fromkeys([copy.home, *filter(None, (copy.find(str(entry)) for entry in entries))])
         os.environ.update({"LAUNCHER_CODE": str(copy.home), PATH_VARIABLE: os.pathsep.join(map(str, twins))})
+    else:
+        os.environ.update({"LAUNCHER_CODE": workdir, PATH_VARIABLE: ""})
     try:
-        os.chdir(workdir)
+        os.chdir(workdir if copy is None or copy.is_copy_of(workdir) else copy.home)
     except OSError as error:
         if copy is None:
             raise ConfigError(f"The run has no frozen code, and {workdir} is not here.") from error

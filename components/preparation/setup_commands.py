@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import importlib.util
+import multiprocessing
 import os
 import shlex
 import shutil
@@ -55,6 +56,8 @@ def import_from_overlay(folder: Path) -> None:
     site.addsitedir(str(_packages(folder)))
     sys.path[:] = [*(entry for entry in sys.path if entry not in before), *before]
     importlib.invalidate_caches()
+    # Before Python 3.12.8, a fork server imports its preloads without its parent's path.
+    multiprocessing.set_executable(str(folder / "bin" / "python"))
 
 
 def run_command(command: str, log: Callable[[str], None], stopping: Callable[[], bool]) -> None:

@@ -20,7 +20,8 @@ def start_node(run, name, nodes):
         f"--rdzv-conf=storage={run.spec['storage']},node={name},join_window=600",
         *(f"--log-dir={run.root / name}", str(SCRIPT), str(run.notes)),
     ]
-    node = run.spawn(command, env=run.environment() | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"})
+    settings = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}
+    node = run.spawn(command, env=run.environment() | settings)
     run.process = None  # Its end is not the run's.
     return node
 
