@@ -58,6 +58,8 @@ def prepare(
                 "Set TMPDIR to a writable folder with room."
             ) from error
         spec = _with_frozen_entry(record.spec, copy)
+        # This node's way to the store is in its environment. The submitter's may not work from here.
+        spec = spec | {"s3": {"profile": os.environ.get("TRAINER_S3_PROFILE")}}
         if training:
             spec = _with_reachable_weights(spec, submission, copy)
         _enter(record.workdir, copy)
