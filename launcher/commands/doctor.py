@@ -45,8 +45,10 @@ def doctor_command(spec_path: Path | None, name: str, overrides: tuple[str, ...]
 
 
 def _check_storage(spec: Spec) -> Iterator[Finding]:
-    check_storage(open_storage(spec.run_url, spec.s3))
-    yield Finding("ok", f"{spec.run_url} can be written, read and listed, and has conditional writes.")
+    # A bucket's rights may go by prefix. A folder would be made by trying it, and look like a run.
+    url = spec.run_url if "://" in spec.storage or Path(spec.run_url).is_dir() else spec.storage
+    check_storage(open_storage(url, spec.s3))
+    yield Finding("ok", f"{url} can be written, read and listed, and has conditional writes.")
 
 
 def _check_this_machine(spec: Spec | None) -> Iterator[Finding]:

@@ -133,9 +133,19 @@ class KubernetesSettings(Section):
             _secrets_in(template, ()),
             "looks like a secret, and the template is stored with the run; use `env`, or `valueFrom`",
         )
+        if not causes:
+            causes = dict.fromkeys(_nameless_in(template.get("spec", {})), "each entry needs a `name`")
         if causes:
             raise Inside(causes)
         return dict(json.loads(json.dumps(template, default=str)))
+
+
+def _nameless_in(pod: dict[str, Any]) -> Iterator[Keys]:
+    """Such a list would replace ours, and not be merged with it."""
+    for key in pod.keys() & {"containers", "volumes"}:
+        entries = pod[key] if isinstance(pod[key], list) else [None]
+        if not all(isinstance(entry, dict) and isinstance(entry.get("name"), str) for entry in entries):
+            yield ("spec", key)
 
 
 def _secrets_in(value: Any, keys: Keys) -> Iterator[Keys]:

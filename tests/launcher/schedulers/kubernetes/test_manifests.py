@@ -1,0 +1,143 @@
+from pathlib import Path
+
+import pytest
+import yaml
+
+from components import exit_codes
+from launcher.schedulers import find_scheduler
+from launcher.schedulers.kubernetes import manifests
+from launcher.schedulers.kubernetes.api import GROUPS
+from launcher.schedulers.kubernetes.checkup import RIGHTS
+from launcher.schedulers.kubernetes.reach import check_reach
+from tests.support.launches import forget_aws_settings, launch_in
+from trainer.errors import ConfigError
+
+
+@pytest.fixture
+def launch(tmp_path, monkeypatch):
+    forget_aws_settings(monkeypatch)
+    return lambda **keys: launch_in(tmp_path, **keys)
+
+
+def pod_of(launch):
+    return manifests.job(launch)["spec"]["template"]["spec"]
+
+
+def test_leaving_and_disruptions_are_free_and_a_failed_run_fails_the_job(launch):
+    rules = manifests.job(launch())["spec"]["podFailurePolicy"]["rules"]
+    actions = {
+        code: rule["action"] for rule in rules for code in rule.get("onExitCodes", {}).get("values", ())
+    }
+    assert (actions[exit_codes.LEFT], actions[exit_codes.FAILED]) == ("Ignore", "FailJob")
+    assert {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]} in rules
+
+
+def test_a_pod_gets_its_resources_shared_memory_and_time_to_save_but_no_token(launch):
+    pod = pod_of(
+        launch(resources={"gpus": 8, "cpus": 1.5, "memory": "32Gi"}, recovery={"grace_period": "5m"})
+    )
+    assert pod["containers"][0]["resources"] == {
+        "requests": {"cpu": "1500m", "memory": "32Gi", "nvidia.com/gpu": 8},
+        "limits": {"memory": "32Gi", "nvidia.com/gpu": 8},
+    }
+    assert pod["tolerations"] == [{"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}]
+    assert {"name": "shared-memory", "emptyDir": {"medium": "Memory"}} in pod["volumes"]
+    assert pod["terminationGracePeriodSeconds"] > 300
+    assert pod["automountServiceAccountToken"] is False
+
+
+def test_a_dry_run_keeps_text_as_text_and_names_secrets_without_showing_them(launch):
+    env = {"PLAIN": "$(HOME) $$", "HF_TOKEN": "hidden-value"}
+    text = find_scheduler("kubernetes").render(launch(env=env, storage="/mnt/$(HOME)"))
+    job, _ = yaml.safe_load_all(text)
+    (container,) = job["spec"]["template"]["spec"]["containers"]
+    assert {"name": "PLAIN", "value": "$$(HOME) $$$$"} in container["env"]
+    assert "/mnt/$$(HOME)/run" in container["args"]
+    assert container["envFrom"] == [{"secretRef": {"name": job["metadata"]["name"]}}]
+    assert "HF_TOKEN" in text
+    assert "hidden-value" not in text
+
+
+def test_only_peers_and_scrapes_are_admitted(launch):
+    made = launch(metrics={"port": 9500}, kubernetes={"metrics_namespace": "monitoring"})
+    policy, template = manifests.network_policy(made)["spec"], manifests.job(made)["spec"]["template"]
+    peers, scrapes = policy["ingress"]
+    assert policy["podSelector"]["matchLabels"].items() <= template["metadata"]["labels"].items()
+    assert peers == {"from": [{"podSelector": policy["podSelector"]}]}
+    assert scrapes["ports"] == [{"protocol": "TCP", "port": 9500}]
+    assert "monitoring" in scrapes["from"][0]["namespaceSelector"]["matchLabels"].values()
+    assert template["metadata"]["annotations"]["prometheus.io/port"] == "9500"
+    assert template["spec"]["containers"][0]["ports"] == [{"name": "metrics", "containerPort": 9500}]
+
+
+def test_the_overlay_adds_changes_and_removes_and_keeps_the_rest(launch):
+    overlay = {
+        "securityContext": {"runAsUser": None, "fsGroup": 7},
+        "containers": [{"name": "trainer", "resources": {"limits": {"rdma/hca": 1}}}, {"name": "side"}],
+        "volumes": [{"name": "data", "nfs": {"server": "files", "path": "/"}}],
+    }
+    pod = pod_of(launch(resources={"gpus": 1}, kubernetes={"pod_template": {"spec": overlay}}))
+    assert pod["securityContext"].keys() == {"runAsNonRoot", "runAsGroup", "seccompProfile", "fsGroup"}
+    assert pod["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": 1, "rdma/hca": 1}
+    assert [one["name"] for one in pod["containers"]] == ["trainer", "side"]
+    assert [one["name"] for one in pod["volumes"]] == ["shared-memory", "scratch", "data"]
+
+
+@pytest.mark.parametrize(
+    ("section", "complaint"),
+    [
+        ({"namespace": "My Team"}, "is no Kubernetes name"),
+        ({"volumes": [{"path": "/data"}]}, "exactly one of"),
+        ({"volumes": [{"path": "data", "claim": "c"}]}, "absolute path"),
+        ({"volumes": [{"path": "/a", "claim": "c"}, {"path": "/a/", "claim": "d"}]}, "mounted twice"),
+        ({"pod_template": {"affinity": {}}}, "put it under `metadata` or `spec`"),
+        ({"pod_template": {"spec": {"containers": [{"image": "side"}]}}}, "needs a `name`"),
+        (
+            {"pod_template": {"spec": {"containers": [{"env": [{"name": "HF_TOKEN", "value": "x"}]}]}}},
+            "looks like a secret",
+        ),
+    ],
+)
+def test_mistakes_in_the_section_are_reported_with_their_line(launch, section, complaint):
+    with pytest.raises(ConfigError, match=rf"spec\.yaml:\d+: kubernetes\..*{complaint}"):
+        launch(kubernetes=section)
+
+
+@pytest.mark.parametrize(
+    ("keys", "complaint"),
+    [
+        ({"image": None}, "needs an `image`"),
+        ({"storage": "/home/me/runs"}, "a folder of this machine"),
+        ({"storage": "/tmp/runs"}, "a folder of this machine"),
+        ({"storage": "/mnt2", "kubernetes": {"volumes": [{"path": "/mnt", "claim": "c"}]}}, "a folder of"),
+        ({"storage": "s3://b", "s3": {"endpoint": "http://localhost:9000"}}, "kubernetes.s3_endpoint"),
+        ({"storage": "s3://b", "env": {"HF_TOKEN": "x"}}, "no credentials"),
+    ],
+)
+def test_what_pods_could_not_use_is_refused_without_a_cluster(launch, keys, complaint):
+    with pytest.raises(ConfigError, match=complaint):
+        find_scheduler("kubernetes").check(launch(**keys))
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"storage": "/mnt/runs", "kubernetes": {"volumes": [{"path": "/mnt", "claim": "c"}]}},
+        {"storage": "s3://b", "kubernetes": {"service_account": "trainer"}},
+        {"storage": "s3://b", "kubernetes": {"copy_credentials": True}},
+        {"storage": "s3://b", "env": {"AWS_ACCESS_KEY_ID": "id", "AWS_SECRET_ACCESS_KEY": "key"}},
+    ],
+)
+def test_a_shared_volume_or_a_bucket_with_credentials_is_accepted(launch, keys):
+    made = launch(**keys)
+    assert check_reach(made.spec, manifests.job(made)) is None
+
+
+def test_the_shipped_role_grants_exactly_what_doctor_asks_for(pytestconfig):
+    role = next(yaml.safe_load_all(Path(pytestconfig.rootpath, "k8s/base/rbac.yaml").read_text()))
+    granted = {
+        (*rule["apiGroups"], resource): tuple(rule["verbs"])
+        for rule in role["rules"]
+        for resource in rule["resources"]
+    }
+    assert granted == {(GROUPS.get(resource, ""), resource): verbs for resource, verbs in RIGHTS.items()}
