@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from tests.support.runs import wait_until
+from tests.support.runs import signal_family, wait_until
 from tests.support.scripts import as_script
 
 FROZEN_AND_UNTOUCHED = """
@@ -79,3 +79,17 @@ def test_cancel_reaches_the_script_and_a_killed_submit_leaves_no_process(make_ru
     run.wait_for((run.notes / "up").exists, "the script's second start")
     run.process.kill()
     wait_until(lambda: not run.processes(), "the run's processes to end")
+
+
+@pytest.mark.services
+def test_a_silent_node_leaves_too_few_and_the_run_fails_after_waiting(make_run):
+    source = "import os, pathlib, sys, time\npathlib.Path(sys.argv[1], 'up-' + os.environ['RANK']).touch()\n"
+    recovery = {"heartbeat_timeout": 2, "min_nodes_timeout": 6}
+    run = as_script(make_run(resources={"nodes": 2}, recovery=recovery), source=f"{source}time.sleep(600)")
+    run.start()
+    run.wait_for(lambda: len(list(run.notes.glob("up-*"))) == 2 and run.status().world_size, "both workers")
+    signal_family(run.agents()["node0"], signal.SIGSTOP)
+    run.wait_for(lambda: run.status().state == "failed", "the run to give up")
+    assert "recovery.min_nodes_timeout" in run.status().error.message
+    assert run.folder.latest_submission().progress().activity == "waiting for nodes"
+    assert not run.folder.latest_submission().failures()
