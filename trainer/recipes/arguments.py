@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec
 
@@ -13,6 +14,8 @@ from trainer.loading import import_object
 
 P = ParamSpec("P")
 Loss = Callable[..., Tensor | Mapping[str, Tensor]]
+_UNION_MEMBER = re.compile(r"\[|^(constrained-)?(str|int|float)$")
+"""How pydantic names a type within the path to a value."""
 
 
 def checked(init: Callable[P, None]) -> Callable[P, None]:
@@ -26,10 +29,18 @@ def checked(init: Callable[P, None]) -> Callable[P, None]:
         except ValidationError as error:
             if error.title not in (init.__name__, init.__qualname__):
                 raise  # It comes from the user's own model, which also uses pydantic.
-            problems = (f"args.{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
-            raise ConfigError("; ".join(problems)) from None
+            raise ConfigError(_explain(error)) from None
 
     return wrapper
+
+
+def _explain(error: ValidationError) -> str:
+    """One problem per argument. Of the forms that it may take, the one that fitted furthest is meant."""
+    problems: dict[str, list[tuple[int, str]]] = {}
+    for found in error.errors():
+        keys = [str(key) for key in found["loc"] if not _UNION_MEMBER.search(str(key))]
+        problems.setdefault(keys[0], []).append((len(keys), f"args.{'.'.join(keys)}: {found['msg']}"))
+    return "\n".join(max(forms, key=lambda form: form[0])[1] for forms in problems.values())
 
 
 def own_model(path: str, arguments: Mapping[str, Any] | None, **facts: Any) -> nn.Module:

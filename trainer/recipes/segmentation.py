@@ -25,7 +25,7 @@ from trainer.recipes.data.sets import (
 from trainer.recipes.metrics import overlap
 from trainer.recipes.models.unet import UNet
 from trainer.recipes.pictures import a_few, contact_sheet, paint
-from trainer.task import Source, Task
+from trainer.task import DEFAULT_SOURCE, Source, Task
 
 _LOSSES: dict[str, Any] = {
     "cross-entropy": losses.cross_entropy,
@@ -61,7 +61,9 @@ class Segmentation(Task):
 
         train_files, val_files = find_sets(train, val, partial(find_pairs, roles=ROLES), ROLES)
         pairs = survey_pairs(train_files)
-        labels = choose_labels(pairs.values, classes, ignore_label)
+        # A rare class may be only in the held-out share, and is no mistake there.
+        held_out = survey_pairs(val_files[DEFAULT_SOURCE]).values if isinstance(val, float) else {}
+        labels = choose_labels(pairs.values | held_out, classes, ignore_label)
         self.classes = len(labels.values)
         self.train_data = Source(
             LabelledImages(pairs, labels, channels, crop_size, flips), collate=pad_and_stack

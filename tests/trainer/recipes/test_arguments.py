@@ -48,6 +48,7 @@ def test_a_users_loss_may_be_a_function_a_class_or_several_terms(build):
     ("options", "message"),
     [
         ({"scale": 0}, r"args\.scale: .*greater than 0"),
+        ({"val": 1.5}, r"^args\.val: Input should be less than 1$"),
         ({"loss": "l3"}, "not l1, charbonnier or a path"),
         ({"loss_args": {"epsilon": 1}}, r"args\.loss_args do not fit l1"),
         ({"model": "own.py:network"}, r"args\.model_args do not fit network: .*kernel"),

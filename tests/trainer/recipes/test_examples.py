@@ -64,6 +64,15 @@ def test_each_recipe_trains_and_saves_pictures_with_a_gpus_settings(example, nam
 
 
 @pytest.mark.services
+@pytest.mark.parametrize("name", RECIPES)
+def test_each_recipe_passes_the_drill_bit_for_bit(example, name):
+    run = example(name, args=TINY[name], validation={"max_samples": 4})
+    faults = ("--nodes", 2, "--faults", 2, "--kind", "kill-worker", "--kind", "resize")
+    findings = json.loads(run.launcher("drill", *faults, "--json").stdout)
+    assert (findings["passed"], findings["identical"], len(findings["blows"])) == (True, True, 2)
+
+
+@pytest.mark.services
 def test_super_resolution_beats_bicubic(example):
     scores = train_here(example("super-resolution", train=short(100))).validation
     assert scores["psnr"] > scores["bicubic_psnr"] + 0.3
@@ -85,7 +94,9 @@ def test_segmentation_stops_early_at_the_same_step_with_and_without_a_resume(exa
     train = {"schedule": {"name": "constant"}, "optimizer": {"lr": 0.1}}
     validation = {"every": "1 epoch", "early_stop": {"patience": 3, "min_duration": "12 epochs"}}
     calm, resumed = (
-        example("segmentation", args={"width": 4, "depth": 2}, train=train, validation=validation)
+        example(
+            "segmentation", args={"width": 4, "depth": 2, "hd95": False}, train=train, validation=validation
+        )
         for _ in range(2)
     )
     stopped = train_here(calm)
@@ -102,8 +113,8 @@ def test_segmentation_stops_early_at_the_same_step_with_and_without_a_resume(exa
 
 @pytest.mark.services
 def test_multitask_keeps_a_best_for_each_set_and_evaluate_reproduces_it(example):
-    validation = {"every": "50 steps", "max_samples": 100}
-    run = example("multitask", train=short(350), validation=validation, checkpoint={"keep": 1})
+    train = {"duration": "500 steps", "schedule": {"floor": 0.8}}
+    run = example("multitask", train=train, validation={"every": "160 steps"}, checkpoint={"keep": 1})
     run.submit()
     bests = run.status().best
     # Above the scores of the blind baseline after its full training.

@@ -27,6 +27,11 @@ def test_the_network_has_one_output_per_class_in_the_data(tmp_path):
     assert task.model(torch.rand(1, 3, 7, 13)).shape == (1, 4, 7, 13)
 
 
+@pytest.mark.parametrize("highest", [(1, 2), (2, 1)])
+def test_a_held_out_share_cannot_lose_a_class(tmp_path, highest):
+    assert build(write_labelled(tmp_path, *(stripes([0, label]) for label in highest)), val=0.5).classes == 3
+
+
 def test_dice_is_a_mean_over_classes_and_then_over_images(tmp_path):
     task = build(write_labelled(tmp_path, stripes([1, 1, 2]), stripes([0, 1, 255])), hd95=True)
     task.model = Constant(1, 3)
