@@ -97,6 +97,8 @@ class RayNetwork:
             "PATH": PATH,
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_memory_monitor_refresh_ms": "0",  # The machine's memory is not Ray's to police.
+            "RAY_worker_niceness": "0",  # At Ray's 15, its workers starve on a busy machine.
+            "RAY_prestart_worker_first_driver": "0",
             "RAY_raylet_start_wait_time_s": "120",
         }
         self._nodes: list[subprocess.Popen[bytes]] = []

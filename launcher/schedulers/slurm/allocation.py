@@ -17,7 +17,7 @@ from components import exit_codes
 from launcher.schedulers.slurm import commands
 from launcher.schedulers.slurm.commands import Job, SlurmError
 from launcher.schedulers.slurm.plan import Plan, plan, was_cancelled
-from launcher.schedulers.slurm.steps import Step
+from launcher.schedulers.slurm.steps import Deputies, Step
 from trainer.errors import FatalError
 from trainer.run.admission import abandoned_outcome
 from trainer.run.folder import RunFolder, Submission
@@ -42,6 +42,7 @@ class Allocation:
         hosts = commands.host_names(os.environ["SLURM_JOB_NODELIST"])
         # The batch host first, since a job that shrinks must keep it.
         self._steps = [Step(host) for host in sorted(hosts, key=lambda h: h != os.getenv("SLURMD_NODENAME"))]
+        self._deputies = Deputies(self._name)
         self._wanted = self._nodes.max
         self._planned_for: object = None
         self._next_look = self._next_review = 0.0
@@ -75,6 +76,7 @@ class Allocation:
             self._next_look = time.monotonic() + FOLDER_POLL_SECONDS
             with contextlib.suppress(StorageError):
                 self._look_at_folder()
+            self._deputies.tend([step.host for step in self._steps if not step.dismissed])
         for step in self._steps:
             if step.has_just_ended():
                 self._next_review = 0.0

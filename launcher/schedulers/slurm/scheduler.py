@@ -27,7 +27,7 @@ class SlurmScheduler(Scheduler):
         self._answers: dict[str, tuple[float, list[Job]]] = {}
 
     def check(self, launch: Launch) -> None:
-        _sbatch(launch, "--test-only")
+        _test(launch)
 
     def doctor(self, launch: Launch | None) -> Iterator[Finding]:
         yield Finding("ok", f"Found {commands.call('sbatch', '--version').strip()}.")
@@ -36,7 +36,10 @@ class SlurmScheduler(Scheduler):
         if launch and launch.spec.image and not launch.spec.slurm.container:
             remedy = "Set slurm.container to apptainer or pyxis to use it."
             yield Finding("warning", "The run would use this environment, not `image`.", remedy)
-        yield from super().doctor(launch)
+        if launch and (doubt := _test(launch)):
+            yield Finding("warning", doubt, "Compare `resources` and `slurm` with what `sinfo -Nl` shows.")
+        elif launch:
+            yield Finding("ok", "SLURM would take the job.")
 
     def render(self, launch: Launch) -> str:
         return render_script(launch)
@@ -98,6 +101,17 @@ def _last_lines(path: Path, count: int) -> list[str]:
             return [line.rstrip() for line in deque(lines, count)]
     except OSError:
         return []
+
+
+def _test(launch: Launch) -> str | None:
+    """Raises for a refusal. A test also fails for nodes that are merely down, which a real job waits for."""
+    try:
+        _sbatch(launch, "--test-only")
+    except ConfigError as error:
+        if "not available" in str(error) or "busy" in str(error):
+            return f"The job could not start now: {str(error).splitlines()[-1]}"
+        raise
+    return None
 
 
 def _sbatch(launch: Launch, *options: str) -> str:

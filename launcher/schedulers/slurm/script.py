@@ -46,8 +46,8 @@ def directives(launch: Launch) -> dict[str, Any]:
         "qos": slurm.qos,
         "time": slurm.time,
         "constraint": slurm.constraint,
+        # One task per node is the default. Saying so makes SLURM 22.05 grant only the fewest nodes.
         "nodes": str(resources.nodes),
-        "ntasks-per-node": 1,
         "cpus-per-task": math.ceil(resources.cpus or resources.workers_per_node),
         "mem": resources.memory and f"{math.ceil(resources.memory / 2**20)}M",
         "gres": own_gpus and ":".join(filter(None, ["gpu", slurm.gpu_type, str(resources.gpus)])),

@@ -1,13 +1,16 @@
-"""A job's agents. Each has an srun of its own, so that none is ended for the loss of another."""
+"""A job's agents and deputies. Each has its own srun, so that none is ended for the loss of another."""
 
+import contextlib
 import os
 import signal
 import subprocess
+import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from components import budget, exit_codes
+from trainer.shadowing import PYTHON
 
 RETURN_SECONDS = 5.0
 """How long a node that left stays away. By then it shows whether the whole job is ending."""
@@ -34,11 +37,7 @@ class Step:
     def start_if_due(self, arguments: Sequence[str]) -> None:
         if self.srun or self.dismissed or time.monotonic() < self.start_at:
             return
-        # Since 22.05 srun no longer inherits --cpus-per-task.
-        cpus = os.environ.get("SLURM_CPUS_PER_TASK", "1")
-        where = ["--nodes=1", "--ntasks=1", f"--nodelist={self.host}", f"--cpus-per-task={cpus}", "--overlap"]
-        command = ["srun", *where, "--job-name=agent", "--export=ALL", "--open-mode=append", *arguments]
-        self.srun, self.start_at = subprocess.Popen(command, stdin=subprocess.DEVNULL), time.monotonic()
+        self.srun, self.start_at = _srun(self.host, "agent", arguments), time.monotonic()
 
     def dismiss(self) -> None:
         """srun passes SIGUSR1 on, whereas SIGTERM would make it kill the agent."""
@@ -54,3 +53,36 @@ class Step:
             self.crashes = 1 if now - self.start_at > STEADY_SECONDS else self.crashes + 1
         self.start_at = now + max(RETURN_SECONDS, budget.backoff_seconds(self.crashes))
         return True
+
+
+class Deputies:
+    """Runs `deputy` on two of the other nodes, far apart in case a whole rack goes with the batch host."""
+
+    def __init__(self, job_name: str) -> None:
+        self._job_name = job_name
+        self._sruns: dict[str, subprocess.Popen[bytes]] = {}
+
+    def tend(self, hosts: Sequence[str]) -> None:
+        """Takes the job's hosts, the batch host first. Each call is also the sign of life that they await."""
+        wanted = {*hosts[1:2], *hosts[1:][-1:]}
+        for host in self._sruns.keys() - wanted:
+            srun = self._sruns.pop(host)
+            srun.terminate()
+            threading.Thread(target=srun.wait, daemon=True).start()
+        for host in wanted - self._sruns.keys():
+            deputy = [*PYTHON, "-m", "launcher.schedulers.slurm.deputy", self._job_name, hosts[0]]
+            self._sruns[host] = _srun(host, "deputy", deputy, stdin=subprocess.PIPE)
+        for srun in self._sruns.values():
+            assert srun.stdin
+            with contextlib.suppress(OSError):
+                os.write(srun.stdin.fileno(), b"\n")
+
+
+def _srun(
+    host: str, name: str, arguments: Sequence[str], stdin: int = subprocess.DEVNULL
+) -> subprocess.Popen[bytes]:
+    # Since 22.05 srun no longer inherits --cpus-per-task.
+    cpus = os.environ.get("SLURM_CPUS_PER_TASK", "1")
+    where = ["--nodes=1", "--ntasks=1", f"--nodelist={host}", f"--cpus-per-task={cpus}", "--overlap"]
+    how = [f"--job-name={name}", "--export=ALL", "--open-mode=append"]
+    return subprocess.Popen(["srun", *where, *how, *arguments], stdin=stdin)
