@@ -10,7 +10,7 @@ from launcher.freezing.freezer import freeze
 from launcher.runs import job_state
 from launcher.schedulers.base import Launch, Scheduler
 from launcher.spec import Spec
-from trainer.errors import ConfigError
+from trainer.errors import ConfigError, FatalError
 from trainer.run import admission, code
 from trainer.run.folder import RunFolder, Submission
 from trainer.run.records import Failure, FrozenCode, Outcome, Submitted
@@ -93,6 +93,19 @@ def _store_code(
 def cancel(submission: Submission, scheduler: Scheduler) -> None:
     """Returns once the run has saved and its nodes are gone, or its grace period is well over."""
     submission.request(cancel=True)
+    try:
+        _end_job(submission, scheduler)
+    except FatalError as error:
+        # Nodes obey the folder by themselves, and a cluster that is gone must not keep the run live for ever.
+        patience = submission.config.recovery.grace_period
+        print(f"{error}\nIts job may be left over. Any nodes get {patience:g} s to save.", file=sys.stderr)
+        deadline = time.monotonic() + patience
+        while time.monotonic() < deadline and not submission.outcome():
+            time.sleep(0.2)
+    submission.end(admission.abandoned_outcome(submission))
+
+
+def _end_job(submission: Submission, scheduler: Scheduler) -> None:
     if handle := submission.handle():
         scheduler.cancel(submission, handle)
     deadline = time.monotonic() + submission.config.recovery.grace_period + 30
@@ -102,4 +115,3 @@ def cancel(submission: Submission, scheduler: Scheduler) -> None:
         if lingers and submission.outcome():
             break
         time.sleep(0.2)
-    submission.end(admission.abandoned_outcome(submission))

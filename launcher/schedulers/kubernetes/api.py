@@ -68,7 +68,7 @@ class Api:
         return self._if_present("GET", self._path(resource, name))
 
     def find(self, resource: str, **selectors: str) -> list[Manifest]:
-        return list(self._json("GET", self._path(resource), **selectors)["items"])
+        return list(self._json("GET", self._path(resource), None, **selectors)["items"])
 
     def patch(self, resource: str, name: str, changes: Manifest) -> None:
         self._json("PATCH", self._path(resource, name), changes)

@@ -3,8 +3,15 @@ import socket
 import pytest
 import yaml
 
+from launcher import submitting
+from launcher.runs import run_status
+from launcher.schedulers import find_scheduler
 from launcher.schedulers.kubernetes.api import Api
-from trainer.errors import ConfigError, FatalError
+from tests.support.launches import launch_in
+from trainer.errors import ConfigError
+from trainer.run import admission
+from trainer.run.folder import RunFolder
+from trainer.storage import open_storage
 
 
 @pytest.fixture
@@ -33,9 +40,18 @@ def test_the_namespace_is_the_specs_else_the_contexts(kubeconfig):
     assert [Api(*choice).namespace for choice in choices] == ["default", "ml", "own"]
 
 
-def test_an_unreachable_server_is_not_taken_for_a_missing_job(kubeconfig):
-    with pytest.raises(FatalError, match="cannot be reached"):
-        Api(None, None).get("jobs", "run")
+def test_a_run_on_a_cluster_that_does_not_answer_stays_live_until_it_is_cancelled(kubeconfig, tmp_path):
+    spec = launch_in(tmp_path, recovery={"grace_period": 0.1}).spec
+    run = RunFolder(open_storage(spec.run_url))
+    submission = run.add_submission(admission.next_record(None, spec, "kubernetes", tmp_path))
+    submission.set_handle(
+        {"context": "team", "server": Api(None, None).server, "namespace": "ml", "job": "run"}
+    )
+    status = run_status(submission)
+    assert status.is_live
+    assert "cannot be reached" in status.reason
+    submitting.cancel(submission, find_scheduler("kubernetes"))
+    assert run_status(submission).state == "cancelled"
 
 
 def test_a_wrong_context_or_kubeconfig_is_explained_without_quoting_the_file(kubeconfig):
