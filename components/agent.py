@@ -141,7 +141,7 @@ class Agent:
         self._pulse.living -= {worker.seat.member_id}
         worker.kill()
         slot.worker, failure = None, worker.reap()
-        self._metrics.remove_worker(slot.local_rank, failure)
+        self._metrics.remove_worker(slot.local_rank)
         slot.failed_starts = 0 if worker.vitals.generation else slot.failed_starts + 1
         self._look_at_folder()
         if failure and not self._outcome:
@@ -154,6 +154,7 @@ class Agent:
         trace = failure.traceback and self._log.masked(failure.traceback)
         failure = failure.replace(node=name, message=self._log.masked(failure.message), traceback=trace)
         self._log.write(f"{name}/{slot.local_rank}", f"{trace or ''}{failure}")
+        self._metrics.count_crash(failure)
         self._events.record("crash", str(failure), quiet=True, failure=failure.model_dump())
         streak = [failure] * (slot.failed_starts or 1)
         fatal = failure.kind in ("fatal", "config")

@@ -3,9 +3,9 @@ groups:
   - name: elastic-launcher
     rules:
       - alert: TrainingStalled
-        # The first line keeps it to runs that still have a node. Validation takes as long as it takes.
+        # The first line keeps it to live runs of the trainer, since a user's own script counts no steps.
         expr: |
-          count by (run) (trainer_steps_total)
+          count by (run) (trainer_worker_steps_total)
           unless sum by (run) (rate(trainer_steps_total[5m])) > 0
           unless max by (run) (max_over_time(trainer_worker_validating[5m])) > 0
         for: 10m

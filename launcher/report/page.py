@@ -9,7 +9,7 @@ import jinja2
 import yaml
 
 from launcher import display
-from launcher.curves import Curves, curves, number
+from launcher.curves import Curves, Point, curves, number
 from launcher.report import charts, timeline
 from launcher.report.previews import previews
 from launcher.runs import RunStatus, run_status
@@ -72,23 +72,32 @@ def _charts(status: RunStatus, history: Sequence[Row], events: Sequence[Row]) ->
         if event["kind"] == "restored" or (event["kind"] == "group" and event["cause"] != "started")
     }
     bests = {name: {best.step: f"best {name}: {number(best.value)}"} for name, best in status.best.items()}
-    found = [
+    terms = [
         charts.line_chart(f"Training {title}", series, last)
         for title, series in _by_last_word(curves(history, "terms"), ["loss"]).items()
     ]
-    for title, series in _by_last_word(curves(history, "scores"), status.best).items():
+    # A score that never moves, such as a baseline, is only in the table.
+    moving = {name: points for name, points in curves(history, "scores").items() if not _is_flat(points)}
+    scores = []
+    for title, series in _by_last_word(moving, status.best).items():
         marks = {step: text for name in series for step, text in bests.get(name, {}).items()}
-        found.append(charts.line_chart(f"Validation {title}", series, last, marks))
-    for key, title, marks in (
-        ("samples_per_second", "Throughput, samples/s", regroups),
-        ("world_size", "Workers", regroups),
-        ("lr", "Learning rate", {}),
-        ("grad_norm", "Gradient norm", {}),
-        ("loss_scale", "Loss scale", {}),
-    ):
-        if series := curves(history, key):
-            found.append(charts.line_chart(title, series, last, marks, from_zero=True))
-    return found
+        scores.append(charts.line_chart(f"Validation {title}", series, last, marks))
+    others = [
+        charts.line_chart(title, series, last, marks, from_zero=True)
+        for key, title, marks in (
+            ("samples_per_second", "Throughput, samples/s", regroups),
+            ("world_size", "Workers", regroups),
+            ("lr", "Learning rate", {}),
+            ("grad_norm", "Gradient norm", {}),
+            ("loss_scale", "Loss scale", {}),
+        )
+        if (series := curves(history, key))
+    ]
+    return [*terms[:1], *scores[:1], *others, *terms[1:], *scores[1:]]
+
+
+def _is_flat(points: Sequence[Point]) -> bool:
+    return len(points) > 2 and len({value for _, value in points}) == 1
 
 
 def _by_last_word(series: Curves, foremost: Collection[str]) -> dict[str, Curves]:

@@ -15,7 +15,8 @@ WIDTH, LEFT, RIGHT = 1120, 130, 1100
 ALL_WORKERS = "workers"
 """The one lane of a run without agents, which knows nothing of nodes."""
 _TICK_SECONDS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 43200)
-_SIGNS_OF_LIFE = ("checkpoint", "recovered", "crash", "preempted", "cancelled", "succeeded")
+_ORDERLY_ENDS = ("preempted", "cancelled", "succeeded")
+_SIGNS_OF_LIFE = ("checkpoint", "recovered", "crash", *_ORDERLY_ENDS)
 
 
 class Mark(NamedTuple):
@@ -52,8 +53,8 @@ def timeline(
             end = max([group["time"], *alive[: bisect.bisect_left(alive, end)][-1:]])
         for node in dict.fromkeys(group["nodes"]):
             lanes.setdefault(node, Lane()).spans.append((group["time"], end))
-            if following and following.get("cause") == "started" and not _ended_in_order(events, end):
-                lanes[node].marks.append(Mark(end, "failure", "No worker survived"))
+            if following and following.get("cause") == "started":
+                lanes[node].marks.append(_interruption(events, end))
         for node in {gone["node"] for gone in group.get("gone", ())}:
             kind = "left" if group["cause"] == "left" else "failure"
             lanes.setdefault(node, Lane()).marks.append(Mark(group["time"], kind, group["message"]))
@@ -83,7 +84,8 @@ def _engine_groups(events: Sequence[Row], began: float) -> list[Row]:
     return [{"time": start, "cause": "started", "nodes": [ALL_WORKERS]} for start in starts]
 
 
-def _ended_in_order(events: Sequence[Row], end: float) -> bool:
-    return any(
-        event["time"] == end and event["kind"] in ("preempted", "cancelled", "succeeded") for event in events
-    )
+def _interruption(events: Sequence[Row], end: float) -> Mark:
+    for event in events:
+        if event["time"] == end and event["kind"] in _ORDERLY_ENDS:
+            return Mark(end, "left", event["message"])
+    return Mark(end, "failure", "No worker survived")

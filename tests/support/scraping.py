@@ -1,9 +1,12 @@
 """Reads a run's endpoints as Prometheus would. Only those that the run itself has noted in its folder."""
 
+import contextlib
+import shutil
 import urllib.request
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.runs import PROBE
 from trainer.metrics.endpoint import open_endpoints
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -17,6 +20,25 @@ def fetch(url):
 def endpoints_of(run):
     submission = run.folder.latest_submission()
     return {endpoint.node: endpoint for endpoint in open_endpoints(submission)} if submission else {}
+
+
+def endless_run(make_run, **changes):
+    """Of the steerable task, with 12 samples and 36 units in a step."""
+    train = {"batch_size": 12, "bitwise": False}
+    run = make_run(steps=10**6, task="steerable.py:Steerable", train=train, metrics={"port": 0})
+    run.change(**changes)
+    shutil.copy(PROBE.with_name("steerable.py"), run.path.parent)
+    return run
+
+
+@contextlib.contextmanager
+def gated(run):
+    """Keeps an endless run between two steps."""
+    (run.notes / "at-gate").unlink(missing_ok=True)
+    (run.notes / "gate").touch()
+    run.wait_for((run.notes / "at-gate").exists, "a worker at the gate")
+    yield
+    (run.notes / "gate").unlink()
 
 
 class Scrape:
@@ -33,3 +55,7 @@ class Scrape:
 
     def by(self, label, name, **labels):
         return {sample.labels[label]: sample.value for sample in self.select(name, **labels)}
+
+
+def scrape(run, node):
+    return Scrape(run.wait_for(lambda: endpoints_of(run).get(node), f"the endpoint of {node}"))

@@ -35,14 +35,15 @@ class NodeCollector(Collector):
         with self._lock:
             self._workers[local_rank] = vitals
 
-    def remove_worker(self, local_rank: int, failure: Failure | None) -> None:
+    def remove_worker(self, local_rank: int) -> None:
         """Its own series vanish, and what it counted for the node stays."""
         with self._lock:
             dials = self._workers.pop(local_rank).dials
             for name in _NODE_COUNTERS:
                 self._of_departed[name] += getattr(dials, name)
-            if failure:
-                self._crashes[failure.kind] += 1
+
+    def count_crash(self, failure: Failure) -> None:
+        self._crashes[failure.kind] += 1
 
     @property
     def is_training(self) -> bool:

@@ -1,7 +1,13 @@
-"""One W&B run for the whole life of ours. The run's folder has its id, and how far it has been sent."""
+"""One W&B run for the whole life of ours.
 
+W&B's client buffers rows, and loses them if it is killed. So only an orderly end counts them as sent.
+"""
+
+import os
+import shutil
 import uuid
 from collections.abc import Sequence
+from pathlib import Path
 
 import wandb
 
@@ -17,6 +23,8 @@ _KEY = "wandb.json"
 class Sent(Record):
     id: str
     up_to: tuple[int, str] = (-1, "")
+    folders: tuple[str, ...] = ()
+    """The client's folders that hold those rows."""
 
 
 class WandbSink:
@@ -26,6 +34,11 @@ class WandbSink:
         fresh = Sent(id=uuid.uuid4().hex[:16])
         self._storage.create(_KEY, fresh.encode())
         self._sent = read_record(self._storage, _KEY, Sent) or fresh
+        # In the run's folder if that is a directory, so that offline files outlast the node.
+        home = Path(os.environ.get("WANDB_DIR") or ("." if "://" in self._storage.url else self._storage.url))
+        for folder in home.glob(f"wandb/offline-run-*-{self._sent.id}"):
+            if folder.name not in self._sent.folders:
+                shutil.rmtree(folder, ignore_errors=True)  # Cut short, and its rows are written again below.
         self._run = wandb.init(
             id=self._sent.id,
             resume="allow",
@@ -33,21 +46,23 @@ class WandbSink:
             project=settings.project,
             entity=settings.entity,
             config={key: value for key, value in submission.record.spec.items() if key != "env"},
-            # Offline files must outlast the node.
-            dir=None if "://" in self._storage.url else self._storage.url,
+            dir=str(home),
             # What it would gather by itself describes this helper process, not the training.
             settings=wandb.Settings(console="off", quiet=True, x_disable_stats=True, x_disable_meta=True),
         )
         # W&B's own step must rise with every row, and one of our steps may have two.
         self._run.define_metric("*", step_metric="step")
+        # Online, the server knows how far a killed predecessor got.
+        received = self._run.summary.get("step")
+        self._up_to = max(self._sent.up_to, (received if isinstance(received, int) else -1, "train"))
 
     def write(self, rows: Sequence[Row]) -> None:
-        unsent = [row for row in rows if position(row) > self._sent.up_to]
-        for row in unsent:
-            self._run.log({"step": row["step"], **scalars(row)})
-        if unsent:
-            self._sent = self._sent.replace(up_to=position(unsent[-1]))
-            self._storage.write(_KEY, self._sent.encode())
+        for row in rows:
+            if position(row) > self._up_to:
+                self._run.log({"step": row["step"], **scalars(row)})
+                self._up_to = position(row)
 
     def close(self) -> None:
+        folders = (*self._sent.folders, Path(self._run.dir).parent.name)
         self._run.finish()
+        self._storage.write(_KEY, self._sent.replace(up_to=self._up_to, folders=folders).encode())
