@@ -39,6 +39,14 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+.tools/peers: benchmarks/requirements.txt | setup
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $@ --requirement $<
+	touch $@
+
+# `make bench BENCH=recovery` runs one part. The namespace has no route out.
+bench: setup .tools/peers
+	unshare --map-root-user --net sh -c 'ip link set lo up && exec $(BIN)/python -m benchmarks $(BENCH)'
+
 reference: setup
 	$(BIN)/python -m launcher.reference
 

@@ -1,4 +1,4 @@
-"""Generates the JSON Schema and the spec's reference. Run `python -m launcher.reference` in a checkout."""
+"""Generates the JSON Schema and the references of the spec and the commands: `make reference`."""
 
 import inspect
 import json
@@ -6,26 +6,38 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
+import click
 from pydantic import BaseModel, WithJsonSchema
 from pydantic.fields import FieldInfo
 
+from launcher.cli import launcher
 from launcher.schema import json_schema
 from launcher.spec import Spec
 from trainer.config.section import as_section, expected_at
 
 _PACKAGE = Path(__file__).parent
-_PAGE = _PACKAGE.parent / "docs" / "spec.md"
+_DOCS = _PACKAGE.parent / "docs"
 _MARKER = "<!-- `python -m launcher.reference` writes everything below this line. -->"
 _KINDS = {str: "text", int: "whole number", float: "number", bool: "true or false"}
 
 
 def generated_files() -> dict[Path, str]:
-    """What each file should hold. The page keeps its prose, which is edited in place above the marker."""
-    prose = _PAGE.read_text(encoding="utf-8").partition(_MARKER)[0]
-    return {
-        _PACKAGE / "spec.schema.json": json.dumps(json_schema(Spec), indent=2) + "\n",
-        _PAGE: f"{prose}{_MARKER}\n\n{key_tables(Spec)}",
-    }
+    """What each file should hold. A page keeps its prose, which is edited in place above the marker."""
+    files = {_PACKAGE / "spec.schema.json": json.dumps(json_schema(Spec), indent=2) + "\n"}
+    for page, generated in {_DOCS / "spec.md": key_tables(Spec), _DOCS / "commands.md": _commands()}.items():
+        prose = page.read_text(encoding="utf-8").partition(_MARKER)[0]
+        files[page] = f"{prose}{_MARKER}\n\n{generated}"
+    return files
+
+
+def _commands() -> str:
+    root, sections = click.Context(launcher, info_name="launcher", terminal_width=100), []
+    for name in launcher.list_commands(root):
+        command = launcher.get_command(root, name)
+        assert command
+        usage = command.get_help(click.Context(command, root, name, help_option_names=[]))
+        sections.append(f"## `{name}`\n\n```\n{usage}\n```\n")
+    return "\n".join(sections)
 
 
 def key_tables(model: type[BaseModel]) -> str:

@@ -85,3 +85,10 @@ def test_it_installs_and_trains_outside_the_checkout(tmp_path, origin):
         ]
         > 0.95
     )
+
+
+def test_the_code_in_the_task_guide_runs(tmp_path, monkeypatch):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "task.md").read_text(), flags=re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(blocks), {"__name__": "guide"})
+    assert (tmp_path / "runs" / "parity" / "summary.json").exists()

@@ -1,0 +1,16 @@
+"""`python -m benchmarks [NAME...]`, through `make bench`, which also installs the peers."""
+
+import importlib
+import os
+import socket
+import sys
+
+NAMES = ("overhead", "throughput", "startup", "checkpoints", "growth", "recovery", "goodput")
+
+if __name__ == "__main__":
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+        sys.exit("Run this through `make bench`: the peers listen on every interface, and some call out.")
+    os.environ.update(AWS_EC2_METADATA_DISABLED="true", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    for name in sys.argv[1:] or NAMES:
+        print(f"\n## {name}", flush=True)
+        importlib.import_module(f"benchmarks.{name}").main()

@@ -1,0 +1,58 @@
+"""From a node's SIGKILL to the next step, and for us also a join and a silent node."""
+
+import itertools
+import signal
+import time
+
+from benchmarks.clusters import Ours, RayTrain, contenders
+from benchmarks.harness import report
+
+
+def longest_gap(cluster, since):
+    """The steps before and after the longest pause since that time."""
+    pairs = (pair for pair in itertools.pairwise(cluster.steps()) if pair[1][0] > since)
+    return max(pairs, key=lambda pair: pair[1][0] - pair[0][0])
+
+
+def lose_node(cluster, index, number=signal.SIGKILL):
+    """Seconds until the next step, and completed steps lost."""
+    cluster.wait_for_size(cluster.nodes)
+    struck = time.time()
+    cluster.hit(index, number)
+    cluster.wait_for_size(cluster.nodes - 1, steps=3)
+    # The first step of the smaller group, unless the victim died between its step and its note of it.
+    steps = cluster.steps()
+    smaller = next(i for i, (when, _, size) in enumerate(steps) if when > struck and size < cluster.nodes)
+    before, after = max(itertools.pairwise(steps[smaller - 1 : smaller + 2]), key=lambda p: p[1][0] - p[0][0])
+    return after[0] - struck, before[1] + 1 - after[1]
+
+
+def bring_back(cluster, index):
+    """The others' pause, with the one step that ends it."""
+    started = time.time()
+    cluster.replace(index)
+    cluster.wait_for_size(cluster.nodes)
+    before, after = longest_gap(cluster, started)
+    return after[0] - before[0]
+
+
+def main():
+    for name, (kind, tuned) in contenders().items():
+        # Six Ray nodes do not fit on two cores. A slow peer is hit once or twice, since timeouts set its time.
+        nodes = 3 if kind is RayTrain else 6
+        victims = range(nodes) if kind is Ours else range(1, 4 if "torchft" in name else 2 + tuned)
+        losses, joins = [], []
+        with kind(nodes, tuned=tuned) as cluster:
+            for index in victims:
+                losses.append(lose_node(cluster, index))
+                if kind is Ours or index != victims[-1]:
+                    joins.append(bring_back(cluster, index))
+            report(f"{name}: SIGKILL to the next step, {nodes} nodes", [pause for pause, _ in losses], "s")
+            report(f"{name}: completed steps lost", [lost for _, lost in losses], "steps")
+            if kind is Ours:
+                report(f"{name}: pause for a join", joins, "s")
+                silences = []
+                for index in range(3):
+                    silences.append(lose_node(cluster, index, signal.SIGSTOP)[0])
+                    cluster.hit(index, signal.SIGCONT)
+                report(f"{name}: a silent node to the next step (timeout 5 s)", silences, "s")

@@ -1,0 +1,53 @@
+"""The models and data that we and the peers train. It imports nothing of ours, so the peers need not."""
+
+import itertools
+import os
+import time
+
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+TINY_BATCH = 32
+CONV_MICRO_BATCH, CONV_ACCUMULATION = 16, 4
+PACED_MICRO_BATCH, PACED_SAVE_EVERY = 8, 50
+
+
+def tiny_model():
+    return nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
+
+
+def tiny_data(samples):
+    return TensorDataset(torch.randn(samples, 64), torch.randint(10, (samples,)))
+
+
+def conv_model():
+    widths, layers = (3, 32, 64, 128, 256), []
+    for inputs, outputs in itertools.pairwise(widths):
+        layers += [
+            nn.Conv2d(inputs, outputs, 3, padding=1),
+            nn.BatchNorm2d(outputs),
+            nn.ReLU(),
+            nn.MaxPool2d(2),
+        ]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(1024, 256), nn.ReLU(), nn.Linear(256, 10))
+
+
+def conv_data():
+    return TensorDataset(torch.randn(4096, 3, 32, 32), torch.randint(10, (4096,)))
+
+
+def paced_model():
+    return nn.Sequential(nn.Linear(256, 2048), nn.ReLU(), nn.Linear(2048, 256))
+
+
+def paced_loss(model):
+    """The sleep stands in for a GPU's work, so that six nodes fit on two cores."""
+    inputs = torch.randn(PACED_MICRO_BATCH, 256)
+    time.sleep(0.03)
+    return nn.functional.mse_loss(model(inputs), inputs)
+
+
+def note_step(step):
+    with open(os.environ["STEP_LOG"], "a") as log:  # noqa: PTH123
+        log.write(f"{time.time()} {step} {os.getpid()}\n")
