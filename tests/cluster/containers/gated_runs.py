@@ -13,8 +13,8 @@ from tests.support.sites import TASK_FILE, Site
 STEPS = 500
 
 
-def write_gated_spec(site: Site, *, pause: float = 0.2, **keys) -> None:
-    site.write_spec(steps=STEPS, task="gated.py:Gated", args={"steps": STEPS, "pause": pause}, **keys)
+def write_gated_spec(site: Site, *, pause: float = 0.2, steps: int = STEPS, **keys) -> None:
+    site.write_spec(steps=steps, task="gated.py:Gated", args={"steps": steps, "pause": pause}, **keys)
     shutil.copy(TASK_FILE.with_name("gated.py"), site.folder)
 
 

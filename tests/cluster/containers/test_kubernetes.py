@@ -1,5 +1,5 @@
 import json
-import secrets
+import re
 import sys
 
 import pytest
@@ -18,15 +18,9 @@ pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1500)]
 
 
 @pytest.fixture
-def site(testbed, namespace, tmp_path):
-    settings = {
-        "image": testbed.image,
-        "storage": f"s3://runs/{secrets.token_hex(4)}",
-        "kubernetes": {"secrets": ["dev-store"], "s3_endpoint": "http://dev-store:9000"},
-        # A node on a busy machine must not be taken for dead.
-        "recovery": {"heartbeat_timeout": 30},
-    }
-    yield Site("kubernetes", tmp_path / "code", testbed.prefix, namespace.environment, settings)
+def site(namespace, tmp_path):
+    # A node on a busy machine must not be taken for dead.
+    yield namespace.site(tmp_path / "code", recovery={"heartbeat_timeout": 30})
     print(namespace.kubectl("get", "jobs,pods"), namespace.kubectl("get", "events")[-4000:])
     namespace.kubectl("delete", "jobs,resourcequotas", "--all", "--cascade=foreground")
     assert_nothing_is_left(namespace)
@@ -54,17 +48,15 @@ class TestKubernetes(SchedulerConformance):
 def test_a_run_outlives_deletion_eviction_scaling_and_suspension_and_ends_bit_identical(
     testbed, namespace, site, tmp_path, request
 ):
-    def pod(index):
-        pods = namespace.of_runs("pods", f"batch.kubernetes.io/job-completion-index={index}")
-        (name,) = (one["metadata"]["name"] for one in pods if one["status"]["phase"] == "Running")
-        return name
-
     def regrouped(status, workers):
         """The status once a later group of that size has trained."""
         later = site.wait_until(
             lambda s: s["generation"] > status["generation"] and s["world_size"] == workers
         )
         return site.wait_for_training(workers, beyond=later["step"])
+
+    def wait_for_leaving(node):
+        wait_until(lambda: re.search(rf"\({node}, host \S+\) left", site.logs()), f"{node} to leave")
 
     def suspend(value):
         namespace.kubectl("patch", "job", job, "--patch", json.dumps({"spec": {"suspend": value}}))
@@ -74,13 +66,14 @@ def test_a_run_outlives_deletion_eviction_scaling_and_suspension_and_ends_bit_id
     status = site.wait_for_training(workers=3)
     (job,) = (one["metadata"]["name"] for one in namespace.of_runs("jobs"))
 
-    namespace.kubectl("delete", "pod", pod(0), "--wait=false")
-    wait_until(lambda: "rank" in site.logs().partition("Training with 2 workers")[2], "pod 0 to leave")
-    # Pod 0 is not back yet, so the last pod may have to hold the state alone, below the minimum.
-    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": (evicted := pod(1))}}
+    namespace.kubectl("delete", "pod", namespace.running_pod(0), "--wait=false")
+    wait_for_leaving("node0")
+    # Until pod 0 is back, the last pod then holds the state alone, below the minimum.
+    evicted = namespace.running_pod(1)
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": evicted}}
     path = f"/api/v1/namespaces/{namespace.name}/pods/{evicted}/eviction"
     namespace.kubectl("create", "--raw", path, "-f", "-", input=json.dumps(eviction))
-    namespace.kubectl("wait", "--for=delete", f"pod/{evicted}", "--timeout=180s")
+    wait_for_leaving("node1")
     status = regrouped(status | {"generation": status["generation"] + 2}, workers=3)
 
     site.launcher("scale", site.spec, 2)

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tests.support.runs import wait_until
+from tests.support.sites import Site
 
 HERE = Path(__file__).parent
 K8S = HERE.parents[2] / "k8s"
@@ -96,6 +97,20 @@ class Namespace:
 
     def kubectl(self, *arguments, **options) -> str:
         return self.testbed.kubectl("--namespace", self.name, *arguments, **options)
+
+    def site(self, folder: Path, **settings) -> Site:
+        """With a storage of its own in the namespace's store."""
+        settings |= {
+            "image": self.testbed.image,
+            "storage": f"s3://runs/{secrets.token_hex(4)}",
+            "kubernetes": {"secrets": ["dev-store"], "s3_endpoint": "http://dev-store:9000"},
+        }
+        return Site("kubernetes", folder, self.testbed.prefix, self.environment, settings)
+
+    def running_pod(self, index: int) -> str:
+        pods = self.of_runs("pods", f"batch.kubernetes.io/job-completion-index={index}")
+        (name,) = (pod["metadata"]["name"] for pod in pods if pod["status"]["phase"] == "Running")
+        return name
 
     def of_runs(self, kinds: str, *selectors: str) -> list[dict]:
         selector = ",".join(["app.kubernetes.io/managed-by=elastic-launcher", *selectors])
