@@ -38,7 +38,7 @@ def bring_back(cluster, index):
 
 def main():
     for name, (kind, tuned) in contenders().items():
-        # Six Ray nodes do not fit on two cores. A slow peer is hit once or twice, since timeouts set its time.
+        # Six Ray nodes do not fit on two cores. A slow peer is hit less often, as timeouts set its time.
         nodes = 3 if kind is RayTrain else 6
         victims = range(nodes) if kind is Ours else range(1, 4 if "torchft" in name else 2 + tuned)
         losses, joins = [], []

@@ -46,6 +46,7 @@ class Saver:
         self._snapshot: Snapshot | None = None
         self._upload: Upload | None = None
         self._serial = 0
+        self._period = float(settings.every.amount) if settings.every.unit == "seconds" else math.inf
         self._last_snapshot = time.monotonic()
         self._waiting_since = math.inf
         self.in_flight: tuple[Manifest, Version] | None = None
@@ -61,8 +62,7 @@ class Saver:
 
     @property
     def timer_rang(self) -> bool:
-        every = self._settings.every
-        return every.unit == "seconds" and time.monotonic() - self._last_snapshot >= every.amount
+        return time.monotonic() - self._last_snapshot >= self._period
 
     @property
     def overdue(self) -> bool:
