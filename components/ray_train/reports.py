@@ -4,6 +4,7 @@
 training down, and trap the survivors of a lost peer before they could save. So a thread makes the calls.
 """
 
+import logging
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +24,8 @@ class Reports:
         self._lock, self._finishing = threading.Lock(), threading.Event()
 
     def start(self, progress: Callable[[], Progress]) -> None:
+        # It would print every report.
+        logging.getLogger("ray.train.v2._internal.execution.context").setLevel(logging.WARNING)
         self._thread = threading.Thread(target=self._run, args=(progress,), name="reports", daemon=True)
         self._thread.start()
 

@@ -35,7 +35,7 @@ class SavingTorchConfig(TorchConfig):
 
 
 class _SavingBackend(_TorchBackend):
-    def on_start(self, worker_group: Any, backend_config: TorchConfig) -> None:
+    def on_start(self, worker_group: Any, backend_config: Any) -> None:
         worker_group.execute(worker.use_rays_interface)
         super().on_start(worker_group, backend_config)
 

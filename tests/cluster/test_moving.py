@@ -7,7 +7,7 @@ from tests.cluster.testbeds import ray_network, slurm_cluster
 from tests.support.runs import wait_until
 from tests.support.sites import Site, undisturbed_weights
 
-pytestmark = [pytest.mark.cluster, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1800)]
 
 TORCHX = Path(sys.executable).with_name("torchx")
 

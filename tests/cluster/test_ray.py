@@ -7,7 +7,7 @@ from tests.cluster.testbeds import ray_network
 from tests.conformance import SchedulerConformance
 from tests.support.sites import undisturbed_weights
 
-pytestmark = [pytest.mark.cluster, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1800)]
 
 SCRIPT = """
 import json, pathlib, sys

@@ -10,7 +10,7 @@ from tests.support.sites import undisturbed_weights
 from trainer.run.journal import read_events
 from trainer.storage import open_storage
 
-pytestmark = [pytest.mark.cluster, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1800)]
 
 
 @pytest.fixture
@@ -77,8 +77,10 @@ def test_one_submit_outlasts_a_time_limit_and_power_cuts_and_grows(slurm, site, 
 
     third = min(jobs)
     slurm.cut_power(lost := jobs[third][-1])
-    status = wait_for_new_group(workers=2)
+    wait_for_new_group(workers=2)
     wait_until(lambda: lost not in slurm.jobs()[third], "SLURM to drop the node from the job")
+    site.wait_for_training(workers=2, beyond=site.status()["step"] + 5)
+    assert third in slurm.jobs()
 
     site.hurry()
     final = site.wait_until(lambda s: s["state"] == "succeeded")

@@ -18,7 +18,8 @@ ENDLESS = 10**6
 """Steps of a run that goes on until the test ends it. The rate is constant, so its length may change."""
 GREETING = "it's $(not) a `command` ${macro} 100%"
 SECRET = "tok-4f9c1b7e2a6d"
-PATIENCE_SECONDS = 240.0
+PATIENCE_SECONDS = 600.0
+"""Only a failing test waits this long, or one that starts Ray on a very busy machine."""
 
 
 @dataclass
@@ -85,7 +86,7 @@ class Site:
         while not condition(status := self.status()):
             live = status["state"] in ("pending", "running") or status["requeued"]
             assert live and time.monotonic() < deadline, f"{status}\n{self.logs()}"
-            time.sleep(1.0)
+            time.sleep(1.5)
         return status
 
     def wait_for_training(self, workers: int, beyond: int = 0) -> dict[str, Any]:

@@ -76,7 +76,7 @@ class Allocation:
             self._next_look = time.monotonic() + FOLDER_POLL_SECONDS
             with contextlib.suppress(StorageError):
                 self._look_at_folder()
-            self._deputies.tend([step.host for step in self._steps if not step.dismissed])
+            self._deputies.tend([step.host for step in self._steps if self._leaving or not step.dismissed])
         for step in self._steps:
             if step.has_just_ended():
                 self._next_review = 0.0
@@ -106,9 +106,9 @@ class Allocation:
         _say(f"The agent on {step.host} exited with code {step.code}.")
         if step.code == exit_codes.FAILED:
             self._fail(f"The agent on {step.host} ended the run, and could not record why.")
-        elif step.code == exit_codes.OVER:
-            self._over = True
-            self._leave("the run is over")
+        else:  # Only the folder can say that the run is over: srun also exits with 0 when its node is lost.
+            with contextlib.suppress(StorageError):
+                self._look_at_folder()
 
     def _review(self) -> None:
         jobs = self._jobs()
@@ -126,7 +126,8 @@ class Allocation:
         self._shed(todo.keep)
         self._mind_the_minimum(todo.held)
         if not self._leaving:
-            commands.scancel(todo.cancel)
+            # One that has started meanwhile would take it for the user's cancel.
+            commands.scancel(todo.cancel, "--state=PENDING")
             self._planned_for = (self._wanted, taken)
             self._queue(todo, taken)
         return None
@@ -192,7 +193,7 @@ class Allocation:
             with contextlib.suppress(SlurmError, StorageError):
                 self._notice_scancel()
         for step in self._steps:
-            step.dismiss()
+            step.dismiss(telling=not self._over)  # An agent learns from the folder how the run ends.
 
     def _notice_scancel(self) -> None:
         if not self._over and any(was_cancelled(j, self._restarts) for j in self._jobs() if j.id == self._id):

@@ -111,9 +111,9 @@ def parse_job(line: str) -> Job:
     )
 
 
-def scancel(jobs: Sequence[Job]) -> None:
+def scancel(jobs: Sequence[Job], *options: str) -> None:
     if jobs:
-        call("scancel", "--quiet", *(str(job.id) for job in jobs))
+        call("scancel", "--quiet", *options, *(str(job.id) for job in jobs))
 
 
 def host_names(hosts: str) -> list[str]:

@@ -39,9 +39,9 @@ class Step:
             return
         self.srun, self.start_at = _srun(self.host, "agent", arguments), time.monotonic()
 
-    def dismiss(self) -> None:
+    def dismiss(self, *, telling: bool = True) -> None:
         """srun passes SIGUSR1 on, whereas SIGTERM would make it kill the agent."""
-        if self.srun and not self.dismissed:
+        if self.srun and telling and not self.dismissed:
             self.srun.send_signal(signal.SIGUSR1)
         self.dismissed = True
 
@@ -49,7 +49,7 @@ class Step:
         if self.srun is None or self.srun.poll() is None:
             return False
         now, self.code, self.srun = time.monotonic(), self.srun.returncode, None
-        if self.code not in (*_LEFT, exit_codes.OVER, exit_codes.FAILED):
+        if self.code not in _LEFT:
             self.crashes = 1 if now - self.start_at > STEADY_SECONDS else self.crashes + 1
         self.start_at = now + max(RETURN_SECONDS, budget.backoff_seconds(self.crashes))
         return True

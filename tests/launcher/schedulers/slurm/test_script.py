@@ -30,8 +30,12 @@ def test_the_spec_becomes_directives(tmp_path):
         tmp_path,
         resources={"nodes": "2-4", "gpus": 8, "cpus": 47.5, "memory": "200Gi"},
         slurm={
-            **{"partition": "gpu", "account": 1234, "qos": "high", "time": "4:00:00"},
-            **{"constraint": "a100|h100", "gpu_type": "a100"},
+            "partition": "gpu",
+            "account": 1234,
+            "qos": "high",
+            "time": "4:00:00",
+            "constraint": "a100|h100",
+            "gpu_type": "a100",
             "directives": {"exclusive": True, "mail-type": "FAIL", "requeue": False},
         },
     )
