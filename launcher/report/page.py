@@ -44,7 +44,7 @@ def render_report(submission: Submission) -> str:
     notable = [event for event in events if event["kind"] not in ("checkpoint", "recovered")]
     return _template().render(
         status=status,
-        task=submission.record.spec.get("task"),
+        task="A script" if submission.record.spec.get("script") else submission.config.task,
         ledger=ledger,
         wall=wall,
         speed=status.samples / ledger.kept_seconds if ledger.kept_seconds else None,

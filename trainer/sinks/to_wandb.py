@@ -53,7 +53,7 @@ class WandbSink:
         # W&B's own step must rise with every row, and one of our steps may have two.
         self._run.define_metric("*", step_metric="step")
         # Online, the server knows how far a killed predecessor got.
-        received = self._run.summary.get("step")
+        received = self._run.summary.get("step")  # type: ignore[no-untyped-call]
         self._up_to = max(self._sent.up_to, (received if isinstance(received, int) else -1, "train"))
 
     def write(self, rows: Sequence[Row]) -> None:
