@@ -49,6 +49,7 @@ bench: setup .tools/peers
 
 reference: setup
 	$(BIN)/python -m launcher.reference
+	$(BIN)/python k8s/monitoring/generate.py
 
 # Pins what .venv holds. Without the local version, the pin admits both the CPU and the CUDA build of torch.
 constraints:

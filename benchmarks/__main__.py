@@ -5,7 +5,7 @@ import os
 import socket
 import sys
 
-NAMES = ("overhead", "throughput", "startup", "checkpoints", "growth", "recovery", "goodput")
+NAMES = ("overhead", "metrics_cost", "throughput", "startup", "checkpoints", "growth", "recovery", "goodput")
 
 if __name__ == "__main__":
     if [name for _, name in socket.if_nameindex()] != ["lo"]:

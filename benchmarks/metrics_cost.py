@@ -1,4 +1,4 @@
-"""What metrics cost a worker, in CPU time: `python benchmarks/metrics_cost.py`."""
+"""What metrics cost a worker, in CPU time."""
 
 import tempfile
 import time
@@ -39,7 +39,3 @@ def main() -> None:
     (meter, result), (readings,) = stepped.call_args.args, started.call_args.args
     print(f"per step:    {microseconds(lambda: meter.stepped(result)):.1f} µs")
     print(f"per reading: {microseconds(lambda: readings._dials.show(readings._take())):.0f} µs")
-
-
-if __name__ == "__main__":
-    main()

@@ -19,7 +19,7 @@ from multiprocessing.connection import wait
 
 import psutil
 
-from components import budget, exit_codes, lifeline
+from components import budget, exit_codes, lifeline, stop_signals
 from components.network import Pulse
 from components.node_log import NodeLog
 from components.preparation import Interrupted, Prepared, check_version, prepare
@@ -35,7 +35,7 @@ from trainer.run.publisher import Publisher
 from trainer.run.records import Failure, Outcome
 from trainer.run.retry import patiently
 from trainer.storage import StorageError, open_storage
-from trainer.vitals import Stop, Vitals
+from trainer.vitals import STOP_SIGNALS, Stop, Vitals
 
 TICK_SECONDS = 0.1
 FOLDER_POLL_SECONDS = 1.0
@@ -72,14 +72,11 @@ class Agent:
         self._outcome: Outcome | None = None
 
     def run(self) -> int:
-        for number, how in {
-            signal.SIGTERM: Stop.LEAVE,
-            signal.SIGUSR1: Stop.LEAVE,
-            signal.SIGINT: Stop.CANCEL,
-        }.items():
+        for number, how in STOP_SIGNALS.items():
             signal.signal(
                 number, lambda *_, how=how: self._ask_to_stop(how, self._config.recovery.grace_period)
             )
+        stop_signals.let_in()
         self._look_at_folder()
         threading.Thread(target=self._watch_folder, name="folder-watch", daemon=True).start()
         log = functools.partial(self._log.write, self._pulse.node.name)

@@ -16,6 +16,7 @@ from trainer.config.model import Train
 from trainer.errors import ConfigError
 from trainer.plan import MicroBatch, SourceShape
 from trainer.task import DEFAULT_SOURCE, Source
+from trainer.vitals import STOP_SIGNALS
 
 
 def named_sources(data: Any, attribute: str) -> dict[str, Source]:
@@ -134,7 +135,7 @@ class Loader:
 
 def _ignore_stop_signals(_: int) -> None:
     # Terminals and schedulers signal every process, and the worker still has a step to finish.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
 

@@ -10,13 +10,18 @@ from trainer.vitals import Vitals
 
 def describe_failure(error: BaseException, vitals: Vitals) -> Failure:
     if isinstance(error, FatalError):
-        failure = Failure(kind="config" if isinstance(error, ConfigError) else "fatal", message=str(error))
-    else:
-        message = "".join(traceback.format_exception_only(error)).strip()
         failure = Failure(
-            kind="exception", message=message, traceback="".join(traceback.format_exception(error))
+            kind="config" if isinstance(error, ConfigError) else "fatal", message=_text([str(error)])
         )
+    else:
+        message, trace = traceback.format_exception_only(error), traceback.format_exception(error)
+        failure = Failure(kind="exception", message=_text(message).strip(), traceback=_text(trace))
     return locate(failure, vitals)
+
+
+def _text(lines: list[str]) -> str:
+    """A file name that is no UTF-8 leaves surrogates in a message, which JSON cannot hold."""
+    return "".join(lines).encode(errors="backslashreplace").decode()
 
 
 def locate(failure: Failure, vitals: Vitals) -> Failure:

@@ -98,7 +98,8 @@ class DataPlan:
         """The first step after which that much is done."""
         if length.unit != "samples":
             return math.ceil(length.amount * (self.steps_per_epoch if length.unit == "epochs" else 1))
-        return bisect.bisect_left(range(math.ceil(length.amount) + 1), length.amount, key=self.samples_after)
+        samples = math.ceil(length.amount)
+        return bisect.bisect_left(range(samples + 1), samples, key=self.samples_after)
 
     def is_due(self, step: int, every: Interval | None) -> bool:
         """Whether this step crosses a multiple of the interval."""

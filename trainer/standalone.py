@@ -33,7 +33,7 @@ from trainer.run.records import Claim, Outcome
 from trainer.runtime import Runtime, set_up_process
 from trainer.storage import StorageError, check_storage, open_storage
 from trainer.task import Task
-from trainer.vitals import Stop, Vitals
+from trainer.vitals import STOP_SIGNALS, Stop, Vitals
 
 SCHEDULER = "standalone"
 
@@ -184,15 +184,13 @@ def _engine_run() -> str:
 
 @contextlib.contextmanager
 def _stop_on_signals(vitals: Vitals) -> Iterator[None]:
-    meanings = {signal.SIGINT: Stop.CANCEL, signal.SIGTERM: Stop.LEAVE, signal.SIGUSR1: Stop.LEAVE}
-
     def on_signal(number: int, _: Any) -> None:
         if number == signal.SIGINT and vitals.stop:
             raise KeyboardInterrupt
-        vitals.ask_to_stop(meanings[signal.Signals(number)])
+        vitals.ask_to_stop(STOP_SIGNALS[signal.Signals(number)])
 
     in_main_thread = threading.current_thread() is threading.main_thread()
-    earlier = {number: signal.signal(number, on_signal) for number in meanings if in_main_thread}
+    earlier = {number: signal.signal(number, on_signal) for number in STOP_SIGNALS if in_main_thread}
     try:
         yield
     finally:

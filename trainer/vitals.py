@@ -3,6 +3,7 @@
 import ctypes
 import enum
 import math
+import signal
 
 from trainer.metrics.dials import Dials
 
@@ -13,6 +14,9 @@ class Stop(enum.IntEnum):
     """This worker goes at the next step boundary."""
     CANCEL = 2
     """The whole run saves and ends."""
+
+
+STOP_SIGNALS = {signal.SIGINT: Stop.CANCEL, signal.SIGTERM: Stop.LEAVE, signal.SIGUSR1: Stop.LEAVE}
 
 
 class Vitals(ctypes.Structure):

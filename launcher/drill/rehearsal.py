@@ -52,7 +52,7 @@ def drill(
 ) -> Findings:
     steps = STEPS_PER_FAULT * (len(faults) + 1)
     with tempfile.TemporaryDirectory(prefix="launcher-drill-", ignore_cleanup_errors=True) as scratch:
-        values = _shortened(spec, steps, nodes) | {"storage": scratch}
+        values: dict[str, Any] = _shortened(spec, steps, nodes) | {"storage": scratch}
         calm = values | {"name": "calm", "resources": values["resources"] | {"nodes": 1}}
         calm_url = _finish(*_start(calm, workdir))
 

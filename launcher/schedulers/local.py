@@ -9,6 +9,7 @@ import subprocess
 import sys
 from typing import Any
 
+from components import stop_signals
 from launcher.schedulers.base import JobState, Launch, Scheduler
 from trainer.errors import ConfigError
 from trainer.run.folder import Submission
@@ -36,14 +37,15 @@ class LocalScheduler(Scheduler):
         return " ".join([*settings, shlex.join(_command(launch))])
 
     def submit(self, launch: Launch, submission: Submission) -> dict[str, Any]:
-        self._supervisor = subprocess.Popen(
-            _command(launch),
-            env=os.environ | launch.environment() | launch.spec.secrets(),
-            stdin=subprocess.PIPE if launch.attached else subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=sys.__stderr__ if launch.attached else subprocess.DEVNULL,
-            start_new_session=True,
-        )
+        with stop_signals.held_back():
+            self._supervisor = subprocess.Popen(
+                _command(launch),
+                env=os.environ | launch.environment() | launch.spec.secrets(),
+                stdin=subprocess.PIPE if launch.attached else subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=sys.__stderr__ if launch.attached else subprocess.DEVNULL,
+                start_new_session=True,
+            )
         return presence_of(self._supervisor.pid)
 
     def status(self, submission: Submission, handle: dict[str, Any]) -> JobState:

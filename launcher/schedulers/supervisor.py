@@ -10,7 +10,7 @@ import threading
 import time
 from dataclasses import dataclass
 
-from components import budget, exit_codes, lifeline
+from components import budget, exit_codes, lifeline, stop_signals
 from components.preparation import scratch
 from launcher.schedulers.local import visible_gpus
 from trainer.run.folder import RunFolder, Submission
@@ -48,6 +48,7 @@ class Supervisor:
         signal.signal(signal.SIGINT, lambda *_: self._end("cancelled"))
         for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
             signal.signal(number, lambda *_: self._end("preempted"))
+        stop_signals.let_in()
         threading.Thread(target=self._watch_folder, name="folder-watch", daemon=True).start()
         while not self._ending or any(slot.agent for slot in self._slots):
             for slot in self._slots:
@@ -96,7 +97,8 @@ class Supervisor:
         run = [self._submission.run.url, str(self._submission.number)]
         options = ["--name", f"node{index}", "--nodes-on-host", str(len(self._slots)), "--lifeline"]
         command = [*PYTHON, "-m", "components.agent", *run, *options]
-        return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, process_group=0)
+        with stop_signals.held_back():
+            return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, process_group=0)
 
     def _watch_folder(self) -> None:
         while True:

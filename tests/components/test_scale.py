@@ -22,8 +22,8 @@ def test_sixteen_workers_regroup(make_run):
     run.wait_for_workers(16, without=dead)
     run.finish()
 
-    assert [event["world_size"] for event in run.events("group")][0] == 16
-    assert 8 in [event["world_size"] for event in run.events("group")]
+    sizes = [event["world_size"] for event in run.events("group")]
+    assert 8 in sizes and sizes[-1] == 16
     assert run.steps_lost() == 0 and not run.events("restored")
     run.assert_ended_as_if_undisturbed()
 

@@ -176,3 +176,14 @@ def test_quick_commands_import_nothing_heavy(make_run, arguments):
     imported = {line.rpartition("|")[2].strip() for line in report.splitlines()}
     assert "click" in imported
     assert imported.isdisjoint({"torch", "numpy", "boto3", "rich", "ray", "kubernetes", "docker"})
+
+
+def test_ctrl_c_while_the_nodes_still_start_cancels_quietly(make_run):
+    run = make_run(held=True, resources={"nodes": 2})
+    run.start()
+    run.wait_for(run.agents, "an agent")
+    run.process.send_signal(signal.SIGINT)
+
+    assert run.process.wait(120) == 1
+    assert run.status().state == "cancelled"
+    assert "Traceback" not in run.output() and not run.processes()
