@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import math
 import os
-import secrets
 import sys
 from pathlib import Path
 
@@ -24,9 +23,6 @@ from trainer.storage import StorageError, open_storage
 
 def start_own_ray(submission: Submission) -> None:
     """One with room for the most workers, as `local` starts all nodes whatever the number of cores."""
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    os.environ.setdefault("RAY_worker_niceness", "0")
-    os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     config, custom = submission.config, submission.record.spec["ray"]["resources"]
     workers = config.resources.most_workers
     ray.init(

@@ -24,8 +24,8 @@ class Reports:
         self._lock, self._finishing = threading.Lock(), threading.Event()
 
     def start(self, progress: Callable[[], Progress]) -> None:
-        # It would print every report.
-        logging.getLogger("ray.train.v2._internal.execution.context").setLevel(logging.WARNING)
+        for handler in logging.root.handlers:  # Ray would print every report of every worker.
+            handler.addFilter(lambda record: not str(record.msg).startswith("Reporting training result"))
         self._thread = threading.Thread(target=self._run, args=(progress,), name="reports", daemon=True)
         self._thread.start()
 

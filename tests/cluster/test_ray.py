@@ -65,7 +65,7 @@ def test_a_users_ray_script_trains_and_gets_the_metrics(cluster, site):
 
 def test_a_run_uses_a_new_node_and_survives_a_killed_one_without_losing_a_step(cluster, site, tmp_path):
     """The last of the module, since it kills the cluster's first node."""
-    steps = 400
+    steps = 600
     site.write_spec(steps=steps, nodes="1-3", args={"pause": 1.0}, metrics={"port": 9411})
     site.submit()
     status = site.wait_for_training(workers=2)

@@ -53,7 +53,7 @@ class SlurmCluster:
 
     def jobs(self, states: str = "RUNNING") -> dict[int, list[str]]:
         """The hosts of each job, the batch host first."""
-        rows = [row.split("|") for row in self.run("squeue", "-h", "-t", states, "-o", "%i|%B|%N").split()]
+        rows = [row.split("|") for row in self.run("squeue", "-h", "-t", states, "-o", "%A|%B|%N").split()]
         return {
             int(job): sorted(self._hosts(hosts), key=lambda host, first=first: host != first)
             for job, first, hosts in rows

@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from secrets import token_hex
 from typing import Any
 
 from components.ray_train import OUTPUT_VARIABLE, require_ray, secrets
@@ -63,22 +64,19 @@ class RayScheduler(Scheduler):
             return {"address": address, "job": client.submit_job(**request)}
 
     def status(self, submission: Submission, handle: dict[str, Any]) -> JobState:
-        if "job" not in handle:
-            alive, reason = is_present(handle), "its driver has ended: " + "\n".join(_own_output(handle)[-5:])
-        else:
+        if "job" in handle:
             try:
                 with jobs_client(handle["address"]) as client:
                     job = client.get_job_info(handle["job"])
             except UnknownJob:
                 return JobState(alive=False, reason=f"the cluster no longer knows job {handle['job']}")
-            alive, reason = (
-                not job.status.is_terminal(),
-                f"job {handle['job']} is {job.status}: {job.message}",
-            )
             if job.status != "RUNNING":
-                return JobState(alive, reason, cancelled=job.status == "STOPPED")
-        if not alive:
-            return JobState(alive=False, reason=reason)
+                reason = f"job {handle['job']} is {job.status}: {job.message}"
+                return JobState(not job.status.is_terminal(), reason, cancelled=job.status == "STOPPED")
+        elif not is_present(handle):
+            return JobState(
+                alive=False, reason="\n".join(["its driver has ended", *_own_output(handle)[-5:]])
+            )
         return JobState(alive=True, reason=None if _is_training(submission) else WAITING)
 
     def cancel(self, submission: Submission, handle: dict[str, Any]) -> None:
@@ -133,10 +131,13 @@ def _own_ray_command(launch: Launch) -> list[str]:
 
 
 def _start_own_ray(launch: Launch) -> dict[str, Any]:
+    defaults = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_worker_niceness": "0"}
+    # A token that nobody else has, since Ray's ports would let anyone run code as this user.
+    own = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token_hex(32)} | launch.environment()
     with tempfile.NamedTemporaryFile(prefix="launcher-ray-", suffix=".log", delete=False) as output:
         driver = subprocess.Popen(
             _own_ray_command(launch),
-            env=os.environ | launch.environment() | launch.spec.secrets() | {OUTPUT_VARIABLE: output.name},
+            env=defaults | dict(os.environ) | own | launch.spec.secrets() | {OUTPUT_VARIABLE: output.name},
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
