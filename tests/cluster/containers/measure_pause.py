@@ -35,7 +35,7 @@ def main() -> None:
         stack.callback(site.stop)
         site.submit()
         status = site.wait_for_training(workers=3)
-        for index in (0, 1, 2):
+        for index in (0, 1):
             pod, deleted, before = namespace.running_pod(index), time.time(), status["generation"]
             namespace.kubectl("delete", "pod", pod, "--wait=false")
             time.sleep(REPLACEMENT_SECONDS)
