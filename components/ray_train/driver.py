@@ -67,6 +67,9 @@ def fit(
     # Some are read when a library is imported. The worker sets all again, without Ray's expansion of `$`.
     variables = WORKER_DEFAULTS | {name: value for name, value in config.env.items() if "$" not in value}
     variables |= {**(environment or {}), "RAY_TRAIN_ENABLE_PRINT_PATCH": "0"}
+    if config.resources.nodes.min < config.resources.nodes.max:
+        # Just after a loss, Ray Train still counts the dead node, and waits this long for room on it.
+        os.environ.setdefault("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", "15")
     failure = None
     # Ray Train insists on a folder, and puts only its own bookkeeping there.
     with tempfile.TemporaryDirectory(prefix="ray-train-", ignore_cleanup_errors=True) as bookkeeping:

@@ -21,7 +21,7 @@ from components.ray_train import secrets
 from components.ray_train.reports import Reports
 from trainer.errors import FatalError
 from trainer.failures import describe_failure, locate
-from trainer.group import Group
+from trainer.group import Group, GroupBroken
 from trainer.loop import Trainer
 from trainer.run.folder import RunFolder, Submission
 from trainer.run.publisher import Publisher
@@ -124,6 +124,9 @@ def _logged(submission: Submission) -> Iterator[None]:
             contextlib.redirect_stderr(_Lines(write, sys.stderr)),
         ):
             yield
+    except GroupBroken as error:
+        write(str(error))
+        raise
     except Exception as error:
         failure = describe_failure(error, Vitals())
         write(failure.traceback or failure.message)

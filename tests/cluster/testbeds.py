@@ -99,7 +99,6 @@ class RayNetwork:
             "RAY_memory_monitor_refresh_ms": "0",  # The machine's memory is not Ray's to police.
             "RAY_worker_niceness": "0",  # At Ray's 15, its workers starve on a busy machine.
             "RAY_prestart_worker_first_driver": "0",
-            "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "600",
             "RAY_worker_register_timeout_seconds": "600",
             "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # One more process to start, with nothing to watch.
             "RAY_raylet_start_wait_time_s": "120",
