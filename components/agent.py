@@ -19,12 +19,13 @@ from multiprocessing.connection import wait
 
 import psutil
 
-from components import budget, exit_codes, lifeline, stop_signals
+from components import budget, exit_codes, lifeline
 from components.network import Pulse
 from components.node_log import NodeLog
 from components.preparation import Interrupted, Prepared, check_version, prepare
 from components.script.runner import ScriptRunner
 from components.worker_process import Seat, WorkerProcess
+from trainer import stop_signals
 from trainer.errors import FatalError
 from trainer.failures import describe_failure
 from trainer.metrics.collector import NodeCollector
@@ -35,7 +36,7 @@ from trainer.run.publisher import Publisher
 from trainer.run.records import Failure, Outcome
 from trainer.run.retry import patiently
 from trainer.storage import StorageError, open_storage
-from trainer.vitals import STOP_SIGNALS, Stop, Vitals
+from trainer.vitals import Stop, Vitals
 
 TICK_SECONDS = 0.1
 FOLDER_POLL_SECONDS = 1.0
@@ -72,7 +73,7 @@ class Agent:
         self._outcome: Outcome | None = None
 
     def run(self) -> int:
-        for number, how in STOP_SIGNALS.items():
+        for number, how in stop_signals.STOP_SIGNALS.items():
             signal.signal(
                 number, lambda *_, how=how: self._ask_to_stop(how, self._config.recovery.grace_period)
             )
@@ -139,7 +140,7 @@ class Agent:
         worker.kill()
         slot.worker, failure = None, worker.reap()
         self._metrics.remove_worker(slot.local_rank)
-        slot.failed_starts = 0 if worker.vitals.generation else slot.failed_starts + 1
+        slot.failed_starts = 0 if worker.vitals.has_state else slot.failed_starts + 1
         self._look_at_folder()
         if failure and not self._outcome:
             crashes = self._record(failure, slot)
@@ -156,8 +157,10 @@ class Agent:
         streak = [failure] * (slot.failed_starts or 1)
         fatal = failure.kind in ("fatal", "config")
         with contextlib.suppress(StorageError):
-            if not failure.incident:
+            if slot.failed_starts:
                 progress = submission.progress()
+                if progress and budget.goes_on_regardless(progress, time.time()):
+                    return 0
                 failure = failure.replace(
                     incident=f"start {slot.failed_starts}", step=progress and progress.step
                 )

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 
-from trainer.run.records import Failure
+from trainer.run.records import Failure, Progress
 
 REAL_PROGRESS_STEPS = 10
 """How far past its furthest crash a run must get for its record to be cleared."""
 LONGEST_BACKOFF_SECONDS = 30.0
+_RECENT_SECONDS = 10.0
 
 
 def streak(failures: Iterable[Failure]) -> list[Failure]:
@@ -20,6 +21,11 @@ def streak(failures: Iterable[Failure]) -> list[Failure]:
         furthest = max(furthest, step)
         incidents.setdefault(failure.incident, failure)
     return list(incidents.values())
+
+
+def goes_on_regardless(progress: Progress, now: float) -> bool:
+    """Whether others are training. A worker that then cannot even start is on a bad node, not a bad run."""
+    return progress.activity == "training" and now - progress.time < _RECENT_SECONDS
 
 
 def backoff_seconds(crashes_in_a_row: int) -> float:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import threading
 from concurrent.futures import Future
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -91,6 +92,7 @@ def _nccl(store: Any, group: Group, address: str, timeout: timedelta) -> Any:
     # Otherwise torch's watchdog ends the process at the first error, and with it the state.
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
     os.environ["TORCH_NCCL_ENABLE_MONITORING"] = "0"
+    os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", str(CONNECT_TIMEOUT.seconds))
     torch.cuda.set_device(group.device)
     nccl: Any = dist.ProcessGroupNCCL
     options = nccl.Options()
@@ -107,4 +109,9 @@ def _nccl(store: Any, group: Group, address: str, timeout: timedelta) -> Any:
 
     threading.Thread(target=abort_when_broken, name="nccl-abort", daemon=True).start()
     backend.eager_connect_single_device(group.device)
+    # The first collective waits for the connection, and no abort can reach it there. So it runs in this
+    # thread, which can be left behind.
+    trial = replace(group, backend=backend, pending=[])
+    trial.start_sum(torch.empty(1, device=group.device))
+    trial.wait()
     return backend

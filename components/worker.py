@@ -15,6 +15,7 @@ from components.rendezvous.generation import Generation
 from components.rendezvous.joining import Rendezvous
 from components.rendezvous.messages import Roster, Rules, Verdict
 from components.worker_process import Seat
+from trainer import stop_signals
 from trainer.failures import describe_failure
 from trainer.group import Group, GroupBroken
 from trainer.job import Job
@@ -26,16 +27,17 @@ from trainer.runtime import set_up_process
 from trainer.storage import open_storage
 from trainer.vitals import Stop, Vitals
 
-MOST_FAILED_CONNECTS = 5
-"""With the same members each time. Then something is wrong that regrouping does not cure."""
+MOST_FRUITLESS_GROUPS = 5
+"""Of the same members, with no step done. Then something is wrong that regrouping does not cure."""
 
 
 def main(seat: Seat, vitals: Vitals, output: Connection, report: Connection) -> NoReturn:
-    _become_worker(vitals, output, report)
+    _become_worker(output, report)
     run = RunFolder(open_storage(seat.run_url))
     publisher = Publisher(run.storage)
     try:
-        code = Worker(Submission(run, seat.submitted), seat, vitals, publisher).run()
+        with stop_signals.handled_by(vitals.ask_to_stop):
+            code = Worker(Submission(run, seat.submitted), seat, vitals, publisher).run()
     except BaseException as error:
         with open(report.fileno(), "wb", closefd=False) as stream:
             stream.write(describe_failure(error, vitals).encode())
@@ -62,14 +64,20 @@ class Worker:
         self._rendezvous = Rendezvous(
             submission.run,
             submission.number,
-            Rules(nodes.min, nodes.max, recovery.heartbeat_timeout, recovery.join_window),
+            Rules(
+                nodes.min,
+                nodes.max,
+                recovery.heartbeat_timeout,
+                recovery.join_window,
+                recovery.min_nodes_timeout,
+            ),
             member_id=seat.member_id,
             node=seat.node,
             report=self._trainer.events.record,
             storage_patience=config.checkpoint.max_age,
         )
         self._previous: Generation | None = None
-        self._failed_connects = 0
+        self._fruitless: list[tuple[set[str], int]] = []
 
     def run(self) -> int:
         while True:
@@ -79,12 +87,25 @@ class Worker:
                 return exit_codes.LEFT
             try:
                 exit = self._train(generation)
-            except GroupBroken:
+            except GroupBroken as error:
+                self._refuse_to_go_in_circles(generation, error)
                 continue
             if exit in (Exit.SUCCEEDED, Exit.CANCELLED):
                 return exit_codes.OVER
             if exit in (Exit.PREEMPTED, Exit.LEAVING):
                 return exit_codes.LEFT
+
+    def _refuse_to_go_in_circles(self, generation: Generation, error: GroupBroken) -> None:
+        assert generation.roster
+        if not str(error):  # Only the worker that met the backend's error can say what it was.
+            return
+        attempt = (_ids(generation.roster), self._trainer.state.step)
+        self._fruitless = [earlier for earlier in self._fruitless if earlier == attempt] + [attempt]
+        if len(self._fruitless) >= MOST_FRUITLESS_GROUPS:
+            nodes = ", ".join(map(str, generation.roster.nodes.values()))
+            raise ConnectionError(
+                f"The workers of {nodes} are all alive, yet cannot communicate: {error}"
+            ) from error
 
     def _train(self, generation: Generation) -> Exit:
         group, verdict = None, Verdict(cause="lost")
@@ -100,25 +121,13 @@ class Worker:
         return exit
 
     def _connect(self, generation: Generation) -> Group:
-        assert generation.roster
         previous, self._previous = self._previous, generation
-        same_members = previous and previous.roster and _ids(previous.roster) == _ids(generation.roster)
         # If regrouping itself stalls, the agent replaces this worker.
         self._vitals.expect(
             self._config.recovery.hang_timeout + process_group.CONNECT_TIMEOUT.total_seconds()
         )
-        try:
-            device = self._trainer.job.runtime.device
-            group = process_group.connect(generation, device, self._config.recovery.collective_timeout)
-        except GroupBroken as error:
-            self._failed_connects = self._failed_connects + 1 if same_members else 1
-            if self._failed_connects >= MOST_FAILED_CONNECTS:
-                nodes = ", ".join(map(str, generation.roster.nodes.values()))
-                raise ConnectionError(
-                    f"The workers of {nodes} cannot connect to each other. {error}"
-                ) from error
-            raise
-        self._failed_connects = 0
+        device = self._trainer.job.runtime.device
+        group = process_group.connect(generation, device, self._config.recovery.collective_timeout)
         group.cause = previous.verdict.cause if previous else None
         if group.rank == 0:
             self._announce(generation, previous, group)
@@ -175,15 +184,13 @@ def _ids(roster: Roster) -> set[str]:
     return {member.id for member in roster.members}
 
 
-def _become_worker(vitals: Vitals, output: Connection, report: Connection) -> None:
+def _become_worker(output: Connection, report: Connection) -> None:
     # A group of its own, so that its loader processes, and the sockets they hold, end with it.
     os.setpgid(0, 0)
     for stream in (sys.stdout, sys.stderr):
         os.dup2(output.fileno(), stream.fileno())
     faulthandler.enable(report.fileno(), all_threads=False)
     faulthandler.register(signal.SIGUSR2, report.fileno(), all_threads=False)
-    for number in (signal.SIGTERM, signal.SIGUSR1):
-        signal.signal(number, lambda *_: vitals.ask_to_stop(Stop.LEAVE))
     # A task's own processes should start as they would in a script.
     multiprocessing.set_start_method(None, force=True)
 

@@ -15,8 +15,8 @@ from trainer import seeds
 from trainer.config.model import Train
 from trainer.errors import ConfigError
 from trainer.plan import MicroBatch, SourceShape
+from trainer.stop_signals import STOP_SIGNALS
 from trainer.task import DEFAULT_SOURCE, Source
-from trainer.vitals import STOP_SIGNALS
 
 
 def named_sources(data: Any, attribute: str) -> dict[str, Source]:
@@ -56,7 +56,10 @@ def _problem_with(source: Source) -> str | None:
 def shape_of(source: Source, train: Train) -> SourceShape:
     batch_size = source.batch_size or train.batch_size
     micro_batch_size = source.micro_batch_size or train.micro_batch_size or batch_size
-    return SourceShape(len(source.dataset), batch_size, micro_batch_size, source.weight, source.shuffle)
+    length = len(source.dataset)
+    if train.drop_last and length < batch_size:
+        raise ConfigError(f"train.drop_last leaves nothing of {length} samples in batches of {batch_size}.")
+    return SourceShape(length, batch_size, micro_batch_size, source.weight, source.shuffle, train.drop_last)
 
 
 class _Fetcher(Dataset[Any]):

@@ -15,6 +15,10 @@ def describe_failure(error: BaseException, vitals: Vitals) -> Failure:
         )
     else:
         message, trace = traceback.format_exception_only(error), traceback.format_exception(error)
+        if "Expected more than 1 value per channel" in message[-1]:
+            message.append(
+                "A micro-batch had one sample. Set train.drop_last, or raise train.micro_batch_size."
+            )
         failure = Failure(kind="exception", message=_text(message).strip(), traceback=_text(trace))
     return locate(failure, vitals)
 

@@ -62,13 +62,14 @@ class Trainer:
 
     @property
     def has_state(self) -> bool:
-        return self._synchronizer.lineage > 0
+        return self._vitals.has_state
 
     def train(self, group: Group) -> Exit:
         self._group = group
         self._vitals.generation, self._vitals.rank = group.generation, group.rank
         try:
             self._synchronizer.sync(group)
+            self._vitals.has_state = True
             self._stepper.attach(group)
             return self._loop(group)
         except NonFiniteError:
@@ -90,6 +91,8 @@ class Trainer:
         votes = self._poll()
         while True:
             if self._validation_due() and not (votes.leaving or votes.cancelled):
+                if self._over() and self.state.board.validated_step < 0:
+                    self._save_now()  # Validation has never run, and a mistake in it must not cost the run.
                 with self._meter.validating():
                     self._validate()
                 votes = self._poll()

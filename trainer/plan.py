@@ -29,14 +29,19 @@ class SourceShape:
     micro_batch_size: int
     weight: float = 1.0
     shuffle: bool = True
+    drop_last: bool = False
+
+    @cached_property
+    def samples_per_epoch(self) -> int:
+        return self.length - self.length % self.batch_size if self.drop_last else self.length
 
     @cached_property
     def steps_per_epoch(self) -> int:
-        return math.ceil(self.length / self.batch_size)
+        return math.ceil(self.samples_per_epoch / self.batch_size)
 
     def samples_after(self, turns: int) -> int:
         epochs, rest = divmod(turns, self.steps_per_epoch)
-        return epochs * self.length + rest * self.batch_size
+        return epochs * self.samples_per_epoch + rest * self.batch_size
 
 
 class StepPlan(NamedTuple):

@@ -37,7 +37,10 @@ class Runtime:
             for parameter in task.model.parameters():
                 if parameter.ndim == 4:
                     parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+        frozen = [layer for layer in task.model.modules() if not layer.training and _is_frozen(layer)]
         task.model.train()
+        for layer in frozen:
+            layer.eval()
 
 
 def set_up_process(config: Config, local_rank: int, workers_on_host: int) -> Runtime:
@@ -65,6 +68,11 @@ def set_up_process(config: Config, local_rank: int, workers_on_host: int) -> Run
 
 def modules_of(task: Task) -> list[nn.Module]:
     return [task.model, *(value for value in vars(task).values() if isinstance(value, nn.Module))]
+
+
+def _is_frozen(layer: nn.Module) -> bool:
+    trainable = [parameter.requires_grad for parameter in layer.parameters()]
+    return bool(trainable) and not any(trainable)
 
 
 def _device(gpus: int, local_rank: int) -> torch.device:

@@ -6,7 +6,6 @@ The trainer joins the one group that there is. When a peer is lost it saves what
 import contextlib
 import functools
 import os
-import signal
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -16,6 +15,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from trainer import stop_signals
 from trainer.config import Config
 from trainer.config.reader import config_from
 from trainer.errors import ConfigError, FatalError
@@ -33,7 +33,7 @@ from trainer.run.records import Claim, Outcome
 from trainer.runtime import Runtime, set_up_process
 from trainer.storage import StorageError, check_storage, open_storage
 from trainer.task import Task
-from trainer.vitals import STOP_SIGNALS, Stop, Vitals
+from trainer.vitals import Stop, Vitals
 
 SCHEDULER = "standalone"
 
@@ -182,20 +182,13 @@ def _engine_run() -> str:
     return uuid.uuid4().hex if run_id == "none" else run_id
 
 
-@contextlib.contextmanager
-def _stop_on_signals(vitals: Vitals) -> Iterator[None]:
-    def on_signal(number: int, _: Any) -> None:
-        if number == signal.SIGINT and vitals.stop:
+def _stop_on_signals(vitals: Vitals) -> contextlib.AbstractContextManager[None]:
+    def stop(how: Stop) -> None:
+        if how == Stop.CANCEL and vitals.stop:
             raise KeyboardInterrupt
-        vitals.ask_to_stop(STOP_SIGNALS[signal.Signals(number)])
+        vitals.ask_to_stop(how)
 
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    earlier = {number: signal.signal(number, on_signal) for number in STOP_SIGNALS if in_main_thread}
-    try:
-        yield
-    finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
+    return stop_signals.handled_by(stop)
 
 
 @contextlib.contextmanager

@@ -26,20 +26,34 @@ class TrainState:
         self.task = task
         self.step = 0
         self.board = Scoreboard()
-        self.parameters = [parameter for parameter in task.model.parameters() if parameter.requires_grad]
-        if not self.parameters:
+        self._names = {parameter: name for name, parameter in task.model.named_parameters()}
+        if not any(parameter.requires_grad for parameter in self._names):
             raise ConfigError("The task's model has no parameter to train.")
-        own_optimizer = task.make_optimizer()
-        self._spec_made_optimizer = own_optimizer is None
-        self.optimizer = own_optimizer or build_optimizer(task.model, config.train.optimizer)
+        self.optimizer = task.make_optimizer() or build_optimizer(task.model, config.train.optimizer)
+        self._groups_as_built = [dict(group) for group in self.optimizer.param_groups]
         self.peak_rates = [float(group["lr"]) for group in self.optimizer.param_groups]
         self.scaler = torch.amp.GradScaler(runtime.device.type, enabled=runtime.half == torch.float16)
-        self._names = {parameter: name for name, parameter in task.model.named_parameters()}
-        if any(p not in self._names for group in self.optimizer.param_groups for p in group["params"]):
+        optimized = {parameter for group in self.optimizer.param_groups for parameter in group["params"]}
+        if not optimized <= self._names.keys():
             raise ConfigError(
                 "make_optimizer() trains a parameter outside self.model, which would be neither "
                 "synchronised nor saved. Make it part of the model."
             )
+        for parameter in self._names.keys() - optimized:
+            parameter.requires_grad_(False)
+        self.parameters = [parameter for parameter in self._names if parameter.requires_grad]
+        trained = set(self.parameters)
+        self._bystanders = {name: p for name, p in _parameters_of(task).items() if p not in trained}
+        if self.scaler.is_enabled() and any(parameter.dtype == torch.float16 for parameter in trained):
+            raise ConfigError("train.precision fp16 computes in fp16 from fp32 weights. Leave out .half().")
+
+    def refuse_stray_gradients(self) -> None:
+        for name, parameter in self._bystanders.items():
+            if parameter.grad is not None:
+                raise ConfigError(
+                    f"self.{name} gets a gradient, but would never be trained. To train it, make it part of "
+                    "self.model and leave it trainable in __init__. Or call requires_grad_(False) on it."
+                )
 
     @property
     def version(self) -> Version:
@@ -50,11 +64,12 @@ class TrainState:
         moments = {
             name: self.optimizer.state[p] for p, name in self._names.items() if p in self.optimizer.state
         }
-        groups = [] if self._spec_made_optimizer else self.optimizer.param_groups
+        groups = zip(self.optimizer.param_groups, self._groups_as_built, strict=True)
         return {
             "model": self.task.model.state_dict(),
             "optimizer": moments,
-            "optimizer_groups": [{k: v for k, v in group.items() if k != "params"} for group in groups],
+            "optimizer_class": type(self.optimizer).__name__,
+            "optimizer_groups": [_evolved(group, as_built) for group, as_built in groups],
             "scaler": self.scaler.state_dict(),
             "task": self.task.state_dict(),
             "scoreboard": dataclasses.asdict(self.board),
@@ -63,6 +78,9 @@ class TrainState:
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         refuse_changes(shapes_of(saved["model"]), shapes_of(self.task.model.state_dict()))
+        refuse_changes(
+            {"the optimizer": saved["optimizer_class"]}, {"the optimizer": type(self.optimizer).__name__}
+        )
         load_weights(self.task.model, saved["model"])
         self.optimizer.state.clear()
         for parameter, name in self._names.items():
@@ -105,7 +123,33 @@ def load_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
 
 def load_task_state(task: Task, saved: Mapping[str, Any]) -> None:
     if saved:
-        task.load_state_dict(_owned(saved, task.device))
+        task.load_state_dict(_placed_like(saved, task.state_dict(), task.device))
+
+
+def _placed_like(saved: Any, current: Any, device: torch.device) -> Any:
+    """Each tensor where the task keeps its own, which need not be the model's device."""
+    if isinstance(saved, dict) and isinstance(current, Mapping):
+        return {key: _placed_like(item, current.get(key), device) for key, item in saved.items()}
+    if isinstance(saved, list | tuple) and isinstance(current, list | tuple) and len(saved) == len(current):
+        return type(saved)(_placed_like(*pair, device) for pair in zip(saved, current, strict=True))
+    return _owned(saved, current.device if isinstance(current, Tensor) else device)
+
+
+def _evolved(group: Mapping[str, Any], as_built: Mapping[str, Any]) -> dict[str, Any]:
+    """What an optimizer keeps in its groups as it runs. Their settings are the next submit's to choose."""
+    return {
+        key: value
+        for key, value in group.items()
+        if key not in ("params", "lr") and (isinstance(value, Tensor) or value is not as_built.get(key))
+    }
+
+
+def _parameters_of(task: Task) -> dict[str, nn.Parameter]:
+    found = {name: value for name, value in vars(task).items() if isinstance(value, nn.Parameter)}
+    for name, value in vars(task).items():
+        if isinstance(value, nn.Module):
+            found |= dict(value.named_parameters(name))
+    return found
 
 
 def _owned(value: Any, device: torch.device | None = None) -> Any:

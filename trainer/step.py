@@ -75,6 +75,7 @@ class Stepper:
         self._gradients.begin_step(result.plan.micro_batches)
         try:
             own_terms = self._accumulate(result).totals()
+            state.refuse_stray_gradients()
             waiting_since = self._start_waiting()
             own_used = self._gradients.start_exchange()
             self._buffers.start_exchange()
@@ -130,7 +131,7 @@ class Stepper:
                 with job.runtime.autocast():
                     named = named_terms(self._loss(job.runtime.move(batch), plan.source))
                 for name, mean in named.items():
-                    terms.add(name, mean, counts[index])
+                    terms.add(str(name), mean, counts[index])
                 # Weighted before the backward pass, since a sum over tokens would overflow fp16.
                 weight = counts[index] / result.count
                 loss = self._state.scaler.scale(named["loss"] if weight == 1 else named["loss"] * weight)

@@ -66,6 +66,7 @@ class Synchronizer:
         else:
             if config.train.init_from and group.rank == 0:
                 start_from(self._job.task.model, config.train.init_from, config.s3)
+            shards.split(self._state.state_dict())  # What cannot be saved is refused before any training.
             # Equal seeds give equal weights, unless the task draws them from somewhere else.
             self._hand_over(group, source=0, needed=group.rank != 0)
         self._reporter.rewind(ledger)

@@ -37,7 +37,8 @@ def validate(job: Job, group: Group, vitals: Vitals) -> Validated | None:
     config, validated = job.config, Validated()
     with _evaluating(job.task):
         for name, source in job.val_sources.items():
-            size = source.batch_size or config.validation.batch_size or config.train.micro_batch_size
+            size = source.micro_batch_size or source.batch_size
+            size = size or config.validation.batch_size or config.train.micro_batch_size
             cap, seed = config.validation.max_samples, config.train.seed
             batches = validation_batches(
                 name, len(source.dataset), size or config.train.batch_size, cap, seed
@@ -80,6 +81,10 @@ def _score(
                 seeds.seed_globals(seeds.derive(planned.seed, "forward"), runtime.device)
                 files = task.preview(batch, planned.source)
                 previews.previews |= {qualified(planned.source, name): data for name, data in files.items()}
+        if not isinstance(returned, Mapping | Tensor | numbers.Real):
+            raise ConfigError(
+                f"evaluate() must return a dict of scores or a loss, not a {type(returned).__name__}."
+            )
         named = returned if isinstance(returned, Mapping) else {"loss": returned}
         scored.append((count, {name: _off_device(value) for name, value in named.items()}))
         vitals.expect(job.config.recovery.slow_timeout)
@@ -103,9 +108,11 @@ def _summarize(job: Job, source: str, batches: Sequence[BatchScores]) -> dict[st
     }
     seeds.seed_globals(seeds.derive(job.config.train.seed, "summarize", source), job.runtime.device)
     scores = {}
-    for name, value in job.task.summarize(columns, source).items():
+    if not isinstance(summary := job.task.summarize(columns, source), Mapping):
+        raise ConfigError(f"summarize() must return a dict of scores, not a {type(summary).__name__}.")
+    for name, value in summary.items():
         try:
-            scores[qualified(source, name)] = float(value)
+            scores[qualified(source, str(name))] = float(value)
         except (TypeError, ValueError, RuntimeError) as error:
             raise ConfigError(f"summarize() must return numbers, but '{name}' is {value!r:.60}.") from error
     return scores

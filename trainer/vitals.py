@@ -3,7 +3,6 @@
 import ctypes
 import enum
 import math
-import signal
 
 from trainer.metrics.dials import Dials
 
@@ -16,9 +15,6 @@ class Stop(enum.IntEnum):
     """The whole run saves and ends."""
 
 
-STOP_SIGNALS = {signal.SIGINT: Stop.CANCEL, signal.SIGTERM: Stop.LEAVE, signal.SIGUSR1: Stop.LEAVE}
-
-
 class Vitals(ctypes.Structure):
     _fields_ = (
         ("beat", ctypes.c_uint64),
@@ -27,6 +23,7 @@ class Vitals(ctypes.Structure):
         ("rank", ctypes.c_int64),
         ("step", ctypes.c_int64),
         ("stop", ctypes.c_int64),
+        ("has_state", ctypes.c_bool),
         ("dials", Dials),
     )
     beat: int
@@ -38,6 +35,7 @@ class Vitals(ctypes.Structure):
     step: int
     """The step in flight."""
     stop: int
+    has_state: bool
     dials: Dials
 
     def expect(self, seconds: float) -> None:

@@ -9,7 +9,16 @@ import time
 from torch.distributed import TCPStore
 
 from components.rendezvous.generation import Generation
-from components.rendezvous.messages import Lease, Member, Verdict, lease_key, may_close, parse_members, seat
+from components.rendezvous.messages import (
+    Lease,
+    Member,
+    Verdict,
+    complete_nodes,
+    lease_key,
+    may_close,
+    parse_members,
+    seat,
+)
 from trainer.storage import StorageError
 from trainer.storage.parallel import parallel_map
 
@@ -21,6 +30,7 @@ class Coordinator:
     def __init__(self, generation: Generation, listener: socket.socket) -> None:
         self._generation, self._context = generation, generation.context
         self._size: int | None = None
+        self._reported_nodes = 0
         address, port = self._context.node.addresses[0], listener.getsockname()[1]
         # A socket of our own, since the store's would listen on every interface.
         store = TCPStore(
@@ -53,7 +63,19 @@ class Coordinator:
             missing = self._still_alive(missing)
             if not missing and may_close(joined, rules, time.monotonic() - last_arrival):
                 return joined
+            if not missing and len(complete_nodes(joined)) < rules.min_nodes:
+                self._note_shortage(len(complete_nodes(joined)), time.monotonic() - last_arrival)
         return None
+
+    def _note_shortage(self, nodes: int, quiet_seconds: float) -> None:
+        rules = self._context.rules
+        shortage = f"{nodes} of the minimum of {rules.min_nodes} nodes"
+        if quiet_seconds > rules.min_nodes_timeout:
+            waited = f"{rules.min_nodes_timeout:g} s (recovery.min_nodes_timeout)"
+            self._generation.given_up = f"Only {shortage} were ready, and no other came for {waited}."
+        elif quiet_seconds > rules.join_window and 0 < nodes != self._reported_nodes:
+            self._reported_nodes = nodes
+            self._context.report("waiting", f"Waiting to start: {shortage} are ready")
 
     def _still_alive(self, members: dict[str, Member]) -> dict[str, Member]:
         """One probe decides. Leaving out a living member by mistake costs only its joining later."""

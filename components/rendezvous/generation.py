@@ -61,6 +61,8 @@ class Generation:
         self.verdict = Verdict(cause="lost")
         self.decided, self.ended, self.newcomers = threading.Event(), threading.Event(), threading.Event()
         self.unreachable = False
+        self.given_up: str | None = None
+        """Why its coordinator, if this member is it, will never close the roster."""
         self._reached = threading.Event()
         self._lock = threading.Lock()
         self._in_background(self._watch_coordinator)

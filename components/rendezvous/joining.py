@@ -45,6 +45,8 @@ class Rendezvous:
                         return None
             self._current = current = patiently(self._next_generation, self._patience)
             while not current.decided.wait(0.05):
+                if current.given_up:
+                    raise FatalError(current.given_up)
                 if giving_up() and (self.member.since is None or current.unreachable):
                     return None
             if current.roster and current.rank is not None and not current.ended.is_set():

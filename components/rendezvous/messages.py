@@ -19,6 +19,7 @@ class Rules:
     max_nodes: int
     heartbeat_timeout: float
     join_window: float
+    min_nodes_timeout: float = math.inf
 
     @property
     def probe_seconds(self) -> float:

@@ -65,12 +65,17 @@ class Striker:
         survivors = [
             psutil.Process(note.pid) for note in self._wait(lambda: self._whole_group(after=generation))
         ]
+        # A victim may have finished the step in flight while the others had not.
+        unhurt = {note.pid for note in members[{"kill-two": 2, "kill-all": 0}.get(fault, 1) :]}
+        completed = max(
+            (n.step for n in self._steps() if n.generation <= generation and n.pid in unhurt), default=0
+        )
         return Blow(
             fault=fault,
             rank=None if fault == "kill-all" else members[0].rank,
             step=furthest,
             pause=first.time - struck,
-            steps_lost=max(0, furthest - first.step),
+            steps_lost=max(0, completed + 1 - first.step),
             threads=max(worker.num_threads() for worker in survivors),
             descriptors=max(worker.num_fds() for worker in survivors),
             memory=max(worker.memory_info().rss for worker in survivors),

@@ -9,8 +9,8 @@ import subprocess
 import sys
 from typing import Any
 
-from components import stop_signals
 from launcher.schedulers.base import JobState, Launch, Scheduler
+from trainer import stop_signals
 from trainer.errors import ConfigError
 from trainer.run.folder import Submission
 from trainer.run.presence import is_here, is_present, presence_of

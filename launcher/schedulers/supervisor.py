@@ -10,9 +10,10 @@ import threading
 import time
 from dataclasses import dataclass
 
-from components import budget, exit_codes, lifeline, stop_signals
+from components import budget, exit_codes, lifeline
 from components.preparation import scratch
 from launcher.schedulers.local import visible_gpus
+from trainer import stop_signals
 from trainer.run.folder import RunFolder, Submission
 from trainer.run.presence import present
 from trainer.run.records import Failure, Outcome, State

@@ -1,7 +1,9 @@
 """Which failures end a run, and what `launcher status` then leads with."""
 
 import os
+import signal
 import subprocess
+import textwrap
 import uuid
 from pathlib import Path
 
@@ -89,3 +91,64 @@ def test_an_out_of_memory_kill_is_named_as_such(memory_limit, make_run):
     error = run.status().error
     assert (run.faults_fired(), error.kind, error.step) == (1, "oom", 3)
     assert "out of memory" in error.message
+
+
+def test_a_start_below_the_minimum_says_so_and_does_not_hold_its_machines_for_ever(make_run):
+    faults = [{"at": "init", "do": "hang"}]
+    recovery = {"join_window": "1s", "min_nodes_timeout": "3s"}
+    run = make_run(resources={"nodes": 2}, args={"faults": faults}, recovery=recovery)
+    done = run.submit(expect=1)
+    assert "Waiting to start: 1 of the minimum of 2 nodes" in done.stdout
+    assert "min_nodes_timeout" in done.stderr and run.faults_fired() == 1
+
+
+def append_to_task(run, code):
+    task = run.path.parent / "probe.py"
+    task.write_text(task.read_text() + textwrap.dedent(code))
+
+
+def test_a_replacement_that_cannot_start_does_not_end_a_run_that_is_training(make_run):
+    run = make_run(held=True, resources={"workers": 2}, recovery={"max_failures": 1})
+    append_to_task(run, f"\nif Path({str(run.notes / 'broken')!r}).exists():\n    import no_such_module\n")
+    run.start()
+    victim = min(run.wait_for_workers(2))
+    run.wait_for(lambda: run.status().state == "running", "the run's progress")
+    (run.notes / "broken").touch()
+    os.kill(victim, signal.SIGKILL)
+    run.wait_for(
+        lambda: sum("no_such_module" in e["message"] for e in run.events("crash")) >= 3, "three tries"
+    )
+    (run.notes / "broken").unlink()
+    run.wait_for_workers(2)
+    run.finish()
+    run.assert_ended_as_if_undisturbed()
+
+
+def test_a_collective_that_always_fails_ends_the_run_with_the_backends_words(make_run):
+    run = make_run(resources={"workers": 2}, recovery={"max_failures": 0})
+    append_to_task(
+        run,
+        """
+        def refuse(*_):
+            raise RuntimeError("the fabric is miswired")
+
+        torch.distributed.ProcessGroupGloo.allreduce = refuse
+        """,
+    )
+    assert "cannot communicate: the fabric is miswired" in run.submit(expect=1).stderr
+
+
+def test_a_task_may_use_a_process_pool(make_run):
+    run = make_run(resources={"workers": 2})
+    append_to_task(
+        run,
+        """
+        import multiprocessing
+
+        with multiprocessing.Pool(2) as pool:
+            pool.apply_async(time.sleep, [3600])
+            assert pool.apply(abs, [-1]) == 1
+        """,
+    )
+    run.submit()
+    assert [event["cause"] for event in run.events("group")] == ["started"]

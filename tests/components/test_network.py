@@ -93,7 +93,7 @@ def test_a_cut_link_is_named_and_healed_and_the_weights_are_the_same(lan, make_r
         ip(lan, f"link set port{victim} nomaster")
         run.wait_for_workers(2)
         run.wait_for(
-            lambda: any(e["message"].startswith(f"n{victim} ") for e in run.events("unreachable")),
+            lambda node=victim: any(e["message"].startswith(f"n{node} ") for e in run.events("unreachable")),
             "its report",
         )
         ip(lan, f"link set port{victim} master switch")

@@ -206,8 +206,10 @@ class Run:
     def steps_lost(self):
         """How far the run has ever gone back behind a step that some worker had completed."""
         furthest = lost = 0
-        for step, _, _ in self.noted_steps():
-            furthest, lost = max(furthest, step), max(lost, furthest - step)
+        done = set()
+        for step, pid, _ in self.noted_steps():
+            furthest, lost = max(furthest, step), max(lost, furthest - step, (step, pid) in done)
+            done.add((step, pid))
         return lost
 
     def faults_fired(self):

@@ -185,6 +185,82 @@ def test_window_means_weigh_by_count_and_moving_averages_are_logged(make_run):
     assert math.isfinite(row["moving_averages"]["loss"]) and row["grad_norm"] > 0
 
 
+def test_a_parameter_that_would_silently_never_be_trained_is_refused(make_run):
+    class Outside(Regression):
+        def __init__(self):
+            super().__init__()
+            self.head = nn.Linear(1, 1)
+
+        def loss(self, batch, source):
+            return self.head(self.model(batch[0])).mean()
+
+    class Thawing(Regression):
+        def __init__(self):
+            super().__init__()
+            self.model[0].requires_grad_(False)
+
+        def after_step(self, step):
+            self.model[0].requires_grad_(True)
+
+    for task, name in ((Outside, "head.weight"), (Thawing, "model.0.weight")):
+        with pytest.raises(ConfigError, match=f"self.{name} gets a gradient, but would never be trained"):
+            train(make_run(), task)
+
+
+def test_an_optimizer_of_some_parameters_clips_by_those_and_takes_new_settings_on_a_resume(make_run):
+    class Head(Regression):
+        def __init__(self, decay=0.0, kind="SGD"):
+            super().__init__()
+            self.build = lambda: getattr(torch.optim, kind)(
+                self.model[3].parameters(), 0.1, weight_decay=decay
+            )
+
+        def make_optimizer(self):
+            return self.build()
+
+    full, half = (make_run(steps=5, train={"precision": name}) for name in ("fp32", "fp16"))
+    train(full, Head)
+    train(half, Head)
+    assert half.history()[0]["grad_norm"] == pytest.approx(full.history()[0]["grad_norm"], rel=0.2)
+
+    before = full.state()["model"]["3.weight"].norm()
+    full.change(train={"duration": "30 steps"})
+    with pytest.raises(ConfigError, match="the optimizer was SGD and is now Adam"):
+        train(full, Head, kind="Adam")
+    train(full, Head, decay=5.0)
+    assert full.state()["model"]["3.weight"].norm() < 0.2 * before
+
+
+def test_a_frozen_layer_that_the_task_put_in_eval_mode_stays_so(make_run):
+    task = Regression()
+    task.model.insert(1, nn.BatchNorm2d(4).requires_grad_(False))
+    task.model.eval()
+    train(make_run(steps=3), task)
+    assert [layer.training for layer in task.model] == [True, False, True, True, True]
+
+
+def test_drop_last_spares_batch_norm_a_last_step_of_one_sample(make_run):
+    def normed():
+        task = Regression(samples=21)
+        task.model.insert(3, nn.BatchNorm1d(16))
+        return task
+
+    run = make_run(train={"duration": "2 epochs"})
+    with pytest.raises(ValueError, match="more than 1 value"):
+        train(run, normed())
+    assert "train.drop_last" in run.folder.latest_submission().failures()[0].message
+    run.change(train={"drop_last": True})
+    progress = train(run, normed()).progress
+    assert (progress.step, progress.samples) == (4, 40)
+
+
+def test_a_mistake_that_only_the_last_validation_shows_costs_no_training(make_run):
+    run = make_run(validation={"best": [{"metric": "acuracy", "mode": "max"}]})
+    with pytest.raises(ConfigError, match="tracks 'acuracy', but validation gives: loss"):
+        train(run, Regression)
+    assert run.checkpoint_steps() == [30]
+
+
 class Stream(IterableDataset):
     def __iter__(self):
         return iter(())
@@ -204,6 +280,8 @@ class Stream(IterableDataset):
         ({"loss": lambda batch, source: torch.zeros(3)}, r"'loss' has shape \[3\]"),
         ({"loss": lambda batch, source: {"total": torch.zeros(())}}, 'under "loss"'),
         ({"state_dict": lambda: {"it": object()}}, "'task/it' is a object"),
+        ({"evaluate": lambda batch, source: (torch.ones(()), torch.ones(()))}, "not a tuple"),
+        ({"summarize": lambda columns, source: 1.0}, "must return a dict of scores, not a float"),
         ({"make_optimizer": lambda: torch.optim.SGD([nn.Parameter(torch.ones(1))])}, "outside self.model"),
     ],
 )

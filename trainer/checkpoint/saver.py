@@ -140,6 +140,8 @@ class Saver:
         self.abandon()
         self._serial, self._upload, self.in_flight = 0, None, None
         latest = max(standings, key=lambda standing: (standing["committed"], standing["committed_at"] or 0))
+        if latest["committed"] > self.committed:
+            self._waiting_since = math.inf
         self.committed, self.committed_at = latest["committed"], latest["committed_at"]
         self.owed = any(standing["owed"] for standing in standings)
         held = max((standing["holds"] for standing in standings if standing["holds"]), default=None)

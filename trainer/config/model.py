@@ -157,6 +157,8 @@ class Train(Section):
     """Gives the same bits at any number of workers, on the same kind of hardware and software."""
     optimizer: Optimizer = Optimizer()
     schedule: Schedule = Schedule()
+    drop_last: bool = False
+    """Leaves out an epoch's last step if it would be short."""
     clip_grad_norm: PositiveFloat | None = None
     """The largest norm of the whole gradient."""
     channels_last: bool = False
@@ -277,7 +279,7 @@ class Recovery(Section):
     join_window: Seconds = 5.0
     """How long a starting run that has its minimum of nodes waits for another."""
     min_nodes_timeout: Seconds = 1800.0
-    """How long survivors below the minimum wait for more nodes before the run fails."""
+    """How long nodes below the minimum wait for another before the run fails."""
     grace_period: Seconds = 120.0
     """How long a node that was asked to stop may take to finish its step and save."""
 

@@ -14,6 +14,7 @@ def spec_identity(config: Config) -> dict[str, Any]:
         "train.seed": train.seed,
         "train.batch_size": train.batch_size,
         "train.micro_batch_size": train.micro_batch_size,
+        "train.drop_last": train.drop_last,
         "train.optimizer.name": train.optimizer.name,
     }
 
