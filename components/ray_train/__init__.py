@@ -16,7 +16,7 @@ OUTPUT_VARIABLE = "LAUNCHER_RAY_OUTPUT"
 
 def require_ray() -> None:
     if not all(map(find_spec, ("ray", "pyarrow"))):
-        raise ConfigError("Ray Train is not installed: pip install 'elastic-launcher[ray]'")
+        raise ConfigError("Ray Train needs the `ray` extra. In a checkout: pip install '.[ray]'")
 
 
 def __getattr__(name: str) -> Any:

@@ -7,18 +7,18 @@ from trainer.errors import ConfigError
 from trainer.run.folder import Submission
 from trainer.run.presence import is_present
 
-_REFUSAL = "A standalone run is started with `torchrun -m trainer SPEC` or `trainer.fit`, not submitted."
-
 
 class StandaloneScheduler(Scheduler):
+    refusal = "A standalone run is started with `torchrun -m trainer SPEC` or `trainer.fit`, not submitted."
+
     def render(self, launch: Launch) -> str:
-        raise ConfigError(_REFUSAL)
+        raise ConfigError(self.refusal)
 
     def check(self, launch: Launch) -> None:
-        raise ConfigError(_REFUSAL)
+        raise ConfigError(self.refusal)
 
     def submit(self, launch: Launch, submission: Submission) -> dict[str, Any]:
-        raise ConfigError(_REFUSAL)
+        raise ConfigError(self.refusal)
 
     def status(self, submission: Submission, handle: dict[str, Any]) -> JobState:
         return JobState(alive=is_present(handle))

@@ -42,7 +42,7 @@ def test_an_address_that_is_not_the_dashboards_is_explained(tmp_path, monkeypatc
 
 def test_a_missing_extra_gives_one_line(tmp_path, monkeypatch):
     monkeypatch.setattr(ray_train, "find_spec", lambda _: None)
-    with pytest.raises(ConfigError, match=r"^[^\n]*pip install 'elastic-launcher\[ray\]'$"):
+    with pytest.raises(ConfigError, match=r"^[^\n]*pip install '\.\[ray\]'$"):
         RayScheduler().check(launch_in(tmp_path))
 
 
