@@ -3,6 +3,7 @@
 import socket
 import traceback
 
+from trainer.config.credentials import secret_masker
 from trainer.errors import ConfigError, FatalError
 from trainer.run.records import Failure
 from trainer.vitals import Vitals
@@ -24,8 +25,8 @@ def describe_failure(error: BaseException, vitals: Vitals) -> Failure:
 
 
 def _text(lines: list[str]) -> str:
-    """A file name that is no UTF-8 leaves surrogates in a message, which JSON cannot hold."""
-    return "".join(lines).encode(errors="backslashreplace").decode()
+    # A file name that is no UTF-8 leaves surrogates in a message, which JSON cannot hold.
+    return secret_masker()("".join(lines)).encode(errors="backslashreplace").decode()
 
 
 def locate(failure: Failure, vitals: Vitals) -> Failure:

@@ -17,7 +17,7 @@ import venv
 from collections.abc import Callable
 from pathlib import Path
 
-from components.node_log import secret_masker
+from trainer.config.credentials import secret_masker
 from trainer.errors import FatalError
 
 _LINES_IN_AN_ERROR = 15

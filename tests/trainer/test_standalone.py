@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import psutil
+import pytest
 
 from tests.support.groups import fit_on
 from tests.support.object_stores import free_ports
@@ -37,3 +38,16 @@ def test_a_survivor_saves_what_it_has_when_a_peer_is_lost(make_run):
     assert (run.faults_fired(), run.checkpoint_steps()) == (1, [16])
     run.fit()
     run.assert_ended_as_if_undisturbed()
+
+
+def test_a_stored_error_holds_no_secret_and_any_file_name(make_run, monkeypatch):
+    def leak(_):
+        raise OSError("hf_0123456789 was refused for caf\udce9")
+
+    monkeypatch.setenv("HF_TOKEN", "hf_0123456789")
+    monkeypatch.setattr("tests.support.tasks.probe.act_out", leak)
+    run = make_run(args={"faults": [{"at": "init", "do": "raise"}]})
+    with pytest.raises(OSError, match="refused"):
+        run.fit()
+    (failure,) = run.folder.latest_submission().failures()
+    assert failure.message == "OSError: *** was refused for caf\\udce9" and "hf_01" not in failure.traceback

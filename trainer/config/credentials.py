@@ -1,7 +1,11 @@
 """Telling secrets from settings by their looks, so that none is stored or printed."""
 
+import os
 import re
+from collections.abc import Callable
 
+_SHORTEST_SECRET = 8
+"""Masking shorter values, such as `true`, would garble ordinary text."""
 _PASSWORD_IN_URL = re.compile(r"://[^/\s:@]*:(?!\d+/)(?:(?!://)[^\s@])+@|https?://[^/\s:@]{20,}@")
 _SECRET_WORD = re.compile(r"(secrets?|password|passwd|passphrase|apikey)(_|$)")
 _KEY = re.compile(r"(^|_)(api|access|private|account|license)_key(_id)?$")
@@ -43,3 +47,16 @@ def is_secret_argument(name: str, value: object) -> bool:
 
 def _words(name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])|[-. ]", "_", name).lower()
+
+
+def secret_masker() -> Callable[[str], str]:
+    """Hides the secrets that are in the environment now."""
+    found = (value for name, value in os.environ.items() if is_secret_variable(name, value))
+    secrets = [value for value in found if len(value) >= _SHORTEST_SECRET]
+
+    def masked(text: str) -> str:
+        for secret in secrets:
+            text = text.replace(secret, "***")
+        return text
+
+    return masked
