@@ -12,6 +12,7 @@ import psutil
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 from benchmarks.harness import on_workers, ratio, report, scratch
 from tests.support.object_stores import MinIO
@@ -86,9 +87,16 @@ def async_save(folder, tuned):
     warnings.simplefilter("ignore")
     join_group()
     state, stalls, own_group = make_state(512), [], dist.new_group()
-    writer = dcp.FileSystemWriter(folder, cache_staged_state_dict=tuned)
+    # This stager reuses its buffers. Its other options need a GPU, or return before the copy is done.
+    off = dict.fromkeys(
+        ("use_pinned_memory", "use_shared_memory", "use_async_staging", "use_non_blocking_copy"), False
+    )
+    options = {
+        "process_group": own_group,
+        "async_stager": DefaultStager(StagingOptions(**off)) if tuned else None,
+    }
     for _ in range(1 + ROUNDS):
-        stall, pending = timed(lambda: dcp.async_save(state, storage_writer=writer, process_group=own_group))
+        stall, pending = timed(lambda: dcp.async_save(state, checkpoint_id=folder, **options))
         pending.result()
         stalls.append(stall)
     return {("stall", "s"): stalls[1:]}
@@ -130,7 +138,7 @@ def main():
             stall = show("ours, 512 MiB", workers, ours, f"{bucket.url}/{uuid.uuid4()}", 512, ROUNDS)
             for tuned in (False, True):
                 with scratch() as folder:
-                    label = "async_save with a cached stage" if tuned else "async_save"
+                    label = "async_save with reused buffers" if tuned else "async_save"
                     ratio(f"our stall / {label}", stall / show(label, workers, async_save, folder, tuned))
         show("torch and boto3, 512 MiB", 1, torch_and_boto3, bucket.name)
         show("ours, 5120 MiB", 1, ours, f"{bucket.url}/{uuid.uuid4()}", 5120, 2)

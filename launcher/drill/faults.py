@@ -119,10 +119,13 @@ class Striker:
 
     def _wait(self, condition: Callable[[], T | None]) -> T:
         checked = time.monotonic()
+        deadline = checked + self._submission.config.recovery.slow_timeout
         while not (value := condition()):
             time.sleep(0.01)
             if time.monotonic() - checked > 1:
                 checked = time.monotonic()
+                if checked > deadline:
+                    raise FatalError("The disturbed run has stood still for recovery.slow_timeout.")
                 if not (status := run_status(self._submission)).is_live:
                     raise FatalError(
                         f"The disturbed run {status.state} at step {status.step}: {status.error}"
