@@ -14,7 +14,6 @@ for number in (signal.SIGTERM, signal.SIGUSR1):
 
 gc.disable()
 importlib.import_module("components.worker")
-importlib.import_module("components.agent")  # Each forked process imports the main module again.
 importlib.import_module("torch._dynamo")  # Building any optimizer imports it, which takes seconds.
 if os.environ["LAUNCHER_RUN"].startswith("s3://"):
     importlib.import_module("trainer.storage.s3")

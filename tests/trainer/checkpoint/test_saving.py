@@ -205,7 +205,7 @@ def test_past_the_maximum_age_the_run_stops_and_names_the_error(make_run, proxie
 
     status = run.status()
     assert status.state == "failed" and "checkpoint.max_age" in status.error.message
-    assert "shard-" in status.error.message and "full" in status.error.message.lower()
+    assert "checkpoints/step-" in status.error.message and "full" in status.error.message.lower()
     run.release()
     run.fit()
     run.assert_ended_as_if_undisturbed()
