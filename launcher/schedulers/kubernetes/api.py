@@ -138,7 +138,8 @@ class Api:
 
 def has_context(name: str) -> bool:
     try:
-        return any(entry["name"] == name for entry in config.list_kube_config_contexts(_kubeconfig())[0])
+        merged = config.kube_config.KubeConfigMerger(_kubeconfig()).config
+        return merged is not None and merged["contexts"].get_with_name(name, safe=True) is not None
     except (config.ConfigException, OSError, yaml.YAMLError):
         return False
 
@@ -157,6 +158,9 @@ def _log_in(settings: Any, context: str | None) -> tuple[str | None, str]:
         raise FileNotFoundError(f"{_kubeconfig()} does not exist")
     # The public functions cannot tell a context's namespace unless some context is the current one.
     files = config.kube_config.KubeConfigMerger(_kubeconfig())
+    # Of several files, kubectl obeys the first that names a current context, and the client the last.
+    current = (one.get("current-context") for one in files.config_files.values())
+    context = context or next(filter(None, current), None)
     loader = config.kube_config.KubeConfigLoader(files.config or {}, context, config_base_path=None)
     loader.load_and_set(settings)
     chosen = loader.current_context

@@ -1,3 +1,4 @@
+import os
 import socket
 
 import pytest
@@ -6,7 +7,7 @@ import yaml
 from launcher import submitting
 from launcher.runs import run_status
 from launcher.schedulers import find_scheduler
-from launcher.schedulers.kubernetes.api import Api
+from launcher.schedulers.kubernetes.api import Api, has_context
 from tests.support.launches import launch_in
 from trainer.errors import ConfigError
 from trainer.run import admission
@@ -38,6 +39,21 @@ def kubeconfig(tmp_path, monkeypatch):
 def test_the_namespace_is_the_specs_else_the_contexts(kubeconfig):
     choices = [(None, None), ("team", None), ("team", "own")]
     assert [Api(*choice).namespace for choice in choices] == ["default", "ml", "own"]
+
+
+def test_the_first_of_several_kubeconfigs_picks_the_context_as_it_does_for_kubectl(kubeconfig, monkeypatch):
+    blank, chosen = kubeconfig.with_name("blank"), kubeconfig.with_name("chosen")
+    blank.write_text('current-context: ""')
+    chosen.write_text("current-context: team")
+    monkeypatch.setenv("KUBECONFIG", os.pathsep.join(map(str, [blank, chosen, kubeconfig])))
+    assert Api(None, None).context == "team"
+
+
+def test_a_runs_context_is_found_again_though_none_is_current(kubeconfig):
+    kubeconfig.write_text(kubeconfig.read_text().replace("current-context: plain", ""))
+    assert (has_context("team"), has_context("absent")) == (True, False)
+    kubeconfig.unlink()
+    assert not has_context("team")
 
 
 def test_a_run_on_a_cluster_that_does_not_answer_stays_live_until_it_is_cancelled(kubeconfig, tmp_path):
