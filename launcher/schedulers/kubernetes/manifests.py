@@ -100,6 +100,9 @@ def merged(base: Any, overlay: Any) -> Any:
     """Mappings merge by key, and null removes one. Lists of named entries merge by name. Others replace."""
     if isinstance(base, dict) and isinstance(overlay, dict):
         both = base | {key: merged(base.get(key), value) for key, value in overlay.items()}
+        # Replacing these would drop the run's own Secret, whose name no overlay can know.
+        if isinstance(base.get("envFrom"), list) and isinstance(overlay.get("envFrom"), list):
+            both["envFrom"] = base["envFrom"] + overlay["envFrom"]
         return {key: value for key, value in both.items() if value is not None}
     if _is_named_list(base) and _is_named_list(overlay):
         changes = {entry["name"]: entry for entry in overlay}

@@ -83,6 +83,14 @@ def test_the_overlay_adds_changes_and_removes_and_keeps_the_rest(launch):
     assert [one["name"] for one in pod["volumes"]] == ["shared-memory", "scratch", "data"]
 
 
+def test_an_overlays_variables_do_not_displace_the_runs_secret(launch):
+    more = {"configMapRef": {"name": "settings"}}
+    overlay = {"spec": {"containers": [{"name": "trainer", "envFrom": [more]}]}}
+    made = launch(env={"HF_TOKEN": "x"}, kubernetes={"pod_template": overlay})
+    own = {"secretRef": {"name": manifests.job(made)["metadata"]["name"]}}
+    assert pod_of(made)["containers"][0]["envFrom"] == [own, more]
+
+
 @pytest.mark.parametrize(
     ("section", "complaint"),
     [
