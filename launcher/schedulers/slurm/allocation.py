@@ -29,9 +29,6 @@ QUEUE_POLL_SECONDS = 30.0
 """The controller is shared, so it is asked this seldom unless something has happened."""
 FOLDER_POLL_SECONDS = 1.0
 
-_OF_THIS_JOB = ("SLURM_", "SLURMD_", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
-_OF_THE_USER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
-
 
 class Allocation:
     def __init__(self, submission: Submission, script: str, srun_arguments: Sequence[str]) -> None:
@@ -178,10 +175,7 @@ class Allocation:
         _say(f"Job {job} is queued to follow job {self._id}.")
 
     def _sbatch(self, *options: str) -> str:
-        inherited = {
-            k: v for k, v in os.environ.items() if k in _OF_THE_USER or not k.startswith(_OF_THIS_JOB)
-        }
-        return commands.sbatch(self._script, options, inherited)
+        return commands.sbatch(self._script, options, commands.environment_for_new_job())
 
     def _jobs(self) -> list[Job]:
         return commands.jobs_named(self._name, os.getuid())

@@ -27,6 +27,8 @@ _ENDED = {
     *("BOOT_FAIL", "DEADLINE", "OUT_OF_MEMORY", "REVOKED"),
 }
 _PATIENCE_SECONDS = 120
+_OF_A_JOB = ("SLURM_", "SLURMD_", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+_OF_THE_USER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 
 
 class SlurmError(FatalError):
@@ -76,6 +78,13 @@ def call(
     if done.returncode:
         raise SlurmError(done.stderr.strip() or f"{command[0]} exited with code {done.returncode}.")
     return done.stdout
+
+
+def environment_for_new_job() -> dict[str, str]:
+    """Ours, less what belongs to a job that we run in: srun would take its CPUs and memory for options."""
+    if "SLURM_JOB_ID" not in os.environ:
+        return dict(os.environ)
+    return {k: v for k, v in os.environ.items() if k in _OF_THE_USER or not k.startswith(_OF_A_JOB)}
 
 
 def sbatch(script: str, options: Sequence[str], env: Mapping[str, str], cwd: str | None = None) -> str:

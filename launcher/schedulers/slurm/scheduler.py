@@ -122,7 +122,7 @@ def _sbatch(launch: Launch, *options: str) -> str:
         _VARIABLES_OF_DIRECTIVES.get(name, f"SBATCH_{name.upper().replace('-', '_')}")
         for name in directives(launch)
     }
-    environment = {name: value for name, value in os.environ.items() if name not in rivals}
+    environment = {k: v for k, v in commands.environment_for_new_job().items() if k not in rivals}
     try:
         return commands.sbatch(script, options, environment | launch.spec.secrets(), str(launch.workdir))
     except SlurmError as error:
