@@ -10,12 +10,16 @@ from trainer.config.section import Inside, Keys, Section
 _RESERVED = {
     **{name: f"set `slurm.{name}`" for name in ("partition", "account", "qos", "time", "constraint")},
     **dict.fromkeys(("nodes", "cpus-per-task", "mem"), "set `resources`"),
+    # Each node's srun would ask for the job's whole --gpus, and --gpus-per-task needs that or --ntasks.
+    **dict.fromkeys(("gpus", "gpus-per-task"), "set `resources.gpus`, or the directive gpus-per-node"),
     **dict.fromkeys(("output", "error"), "set `slurm.log_dir`"),
     **dict.fromkeys(
         ("job-name", "ntasks", "ntasks-per-node", "signal", "open-mode", "no-kill", "export", "export-file"),
         "the launcher relies on its own",
     ),
-    **dict.fromkeys(("array", "wrap", "wait", "clusters"), "the launcher could not follow such a job"),
+    **dict.fromkeys(
+        ("array", "wrap", "wait", "clusters", "test-only"), "the launcher could not follow such a job"
+    ),
 }
 _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", re.ASCII)
 

@@ -13,7 +13,7 @@ from launcher.sections.slurm import time_in_seconds
 from trainer.errors import ConfigError
 from trainer.shadowing import PYTHON
 
-_GPU_DIRECTIVES = {"gres", "gpus", "gpus-per-node", "gpus-per-task"}
+_GPU_DIRECTIVES = {"gres", "gpus-per-node"}
 
 
 def render_script(launch: Launch) -> str:
@@ -26,6 +26,7 @@ def render_script(launch: Launch) -> str:
         "",
         "set -e",
         "trap '' USR1  # The warning of the time limit must not end the script.",
+        *_container_setup(launch),
         *spec.slurm.setup,
         *(f"export {name}={shlex.quote(value)}" for name, value in launch.environment().items()),
         "",
@@ -78,6 +79,12 @@ def _warning_seconds(launch: Launch) -> int:
     return max(1, int(min(launch.spec.recovery.grace_period, limit / 4, 65535)))
 
 
+def _container_setup(launch: Launch) -> list[str]:
+    if launch.spec.slurm.container == "pyxis" and launch.spec.resources.gpus:
+        return ["export NVIDIA_VISIBLE_DEVICES=all  # Without it, Enroot mounts neither GPUs nor driver."]
+    return []
+
+
 def _node_command(launch: Launch) -> list[str]:
     """Further options of srun, and its command."""
     spec = launch.spec
@@ -85,32 +92,39 @@ def _node_command(launch: Launch) -> list[str]:
         return [sys.executable, *launch.agent_arguments()]
     if not spec.image:
         raise ConfigError(f"slurm.container is {spec.slurm.container}, so the spec needs an `image`.")
-    agent, mounts = ["python", *launch.agent_arguments()], ",".join(_mounts(launch))
     is_file = spec.image.startswith(("/", ".", "~")) or spec.image.endswith((".sif", ".sqsh"))
     image = str(launch.workdir / Path(spec.image).expanduser()) if is_file else spec.image
-    if spec.slurm.container == "apptainer":
-        image = image if is_file or "://" in image else f"docker://{image}"
-        return [
-            "apptainer",
-            "exec",
-            *(["--nv"] if spec.resources.gpus else []),
-            "--bind",
-            mounts,
-            image,
-            *agent,
-        ]
-    if not is_file and "#" not in image:
-        image = re.sub(r"^([^/]*[.:][^/]*|localhost)/", r"\1#", image.removeprefix("docker://"))
-    return [f"--container-image={image}", f"--container-mounts={mounts}", *agent]
+    runtime = _apptainer if spec.slurm.container == "apptainer" else _pyxis
+    return [*runtime(launch, image), "python", *launch.agent_arguments()]
 
 
-def _mounts(launch: Launch) -> list[str]:
+def _apptainer(launch: Launch, image: str) -> list[str]:
+    gpus = ["--nv"] if launch.spec.resources.gpus else []
+    # It mounts the home folder, whose ~/.local would mix its packages with the image's.
+    options = [*gpus, "--env", "PYTHONNOUSERSITE=1", "--bind", _mounts(launch)]
+    source = image if image.startswith("/") or "://" in image else f"docker://{image}"
+    return ["apptainer", "exec", *options, source]
+
+
+def _pyxis(launch: Launch, image: str) -> list[str]:
+    mounts = _mounts(launch)
+    # Pyxis writes each mount into a shell script, between double quotes.
+    if unsafe := re.search(r'[$`"\\]', mounts):
+        raise ConfigError(f"Pyxis cannot mount {mounts}, since it would read the {unsafe[0]} as shell code.")
+    image = image.removeprefix("docker://")
+    if "#" not in image and "://" not in image:
+        image = re.sub(r"^([^/]*[.:][^/]*|localhost)/", r"\1#", image)
+    # Unless the site says otherwise, the container is read-only, and so are the caches in its home folder.
+    return [f"--container-image={image}", f"--container-mounts={mounts}", "--container-writable"]
+
+
+def _mounts(launch: Launch) -> str:
     spec = launch.spec
     own = [str(launch.workdir), *([] if "://" in spec.run_url else [spec.run_url])]
     for path in own:
         if "," in path or ":" in path:
             raise ConfigError(f"{path} cannot be mounted in a container, since it holds ',' or ':'.")
-    return [mount if ":" in mount else f"{mount}:{mount}" for mount in (*own, *spec.slurm.mounts)]
+    return ",".join(mount if ":" in mount else f"{mount}:{mount}" for mount in (*own, *spec.slurm.mounts))
 
 
 def _pattern(path: Path) -> str:

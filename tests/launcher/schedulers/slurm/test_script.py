@@ -49,6 +49,11 @@ def test_the_spec_becomes_directives(tmp_path):
     ]
 
 
+def test_a_site_that_counts_gpus_per_node_gets_no_gres(tmp_path):
+    launch = launch_in(tmp_path, resources={"gpus": 4}, slurm={"directives": {"gpus-per-node": "a100:4"}})
+    assert [one for one in directives_of(launch) if one.startswith("--g")] == ["--gpus-per-node=a100:4"]
+
+
 def test_a_short_allocation_is_mostly_spent_training(tmp_path):
     assert "--signal=B:USR1@30" in directives_of(launch_in(tmp_path, slurm={"time": 2}))
 
@@ -79,6 +84,9 @@ def test_a_path_stays_one_argument_whatever_it_holds(tmp_path, monkeypatch):
         ({"directives": {"--exclusive": True}}, "without its dashes"),
         ({"directives": {"wra": "rm x"}}, "--wrap cannot be set here"),
         ({"directives": {"time": 5}}, "set `slurm.time`"),
+        ({"directives": {"gpus": 16}}, "gpus-per-node"),
+        ({"directives": {"gpus-per-task": 8}}, "gpus-per-node"),
+        ({"directives": {"test-only": True}}, "could not follow"),
         ({"time": "4 hours"}, "4:00:00"),
         ({"mounts": ["/a,/b"]}, "no comma"),
     ],
@@ -92,7 +100,8 @@ def test_apptainer_runs_the_agent_in_the_image(tmp_path, monkeypatch):
     launch = launch_in(tmp_path, resources={"gpus": 1}, slurm={"container": "apptainer", "mounts": ["/data"]})
     run = launch.spec.run_url
     assert srun_arguments(launch, monkeypatch) == [
-        *("apptainer", "exec", "--nv", "--bind", f"{tmp_path}:{tmp_path},{run}:{run},/data:/data"),
+        *("apptainer", "exec", "--nv", "--env", "PYTHONNOUSERSITE=1"),
+        *("--bind", f"{tmp_path}:{tmp_path},{run}:{run},/data:/data"),
         *("docker://train:1", "python", *launch.agent_arguments()),
     ]
 
@@ -102,6 +111,8 @@ def test_apptainer_runs_the_agent_in_the_image(tmp_path, monkeypatch):
     [
         ("nvcr.io/nvidia/torch:1", "nvcr.io#nvidia/torch:1"),
         ("me/train:1", "me/train:1"),
+        ("docker://localhost:5000/train", "localhost:5000#train"),
+        ("dockerd://train:1", "dockerd://train:1"),
         ("/a.sqsh", "/a.sqsh"),
     ],
 )
@@ -110,8 +121,22 @@ def test_pyxis_gets_the_image_in_its_own_notation(tmp_path, monkeypatch, image, 
     assert srun_arguments(launch, monkeypatch) == [
         f"--container-image={given}",
         f"--container-mounts={tmp_path}:{tmp_path}",
-        *("python", *launch.agent_arguments()),
+        *("--container-writable", "python", *launch.agent_arguments()),
     ]
+
+
+@pytest.mark.parametrize(("gpus", "visible"), [(1, "all"), (0, "unset")])
+def test_pyxis_shows_gpus_to_a_run_that_asks_for_them(tmp_path, monkeypatch, gpus, visible):
+    monkeypatch.delenv("NVIDIA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(script, "PYTHON", ("bash", "-c", "echo ${NVIDIA_VISIBLE_DEVICES-unset}"))
+    text = render_script(launch_in(tmp_path, resources={"gpus": gpus}, slurm={"container": "pyxis"}))
+    assert subprocess.check_output(["bash"], input=text, text=True).strip() == visible
+
+
+@pytest.mark.parametrize("path", ["/a$(b)", "/a`b`", '/a"b', "/a\\b"])
+def test_a_mount_that_pyxis_would_run_as_shell_code_is_refused(tmp_path, path):
+    with pytest.raises(ConfigError, match="as shell code"):
+        render_script(launch_in(tmp_path, slurm={"container": "pyxis", "mounts": [path]}))
 
 
 def test_a_container_needs_an_image(tmp_path):
