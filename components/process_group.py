@@ -6,13 +6,16 @@ import threading
 from concurrent.futures import Future
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import ErrorType
 
 from components.network import interface_of
 from components.rendezvous.generation import Generation
+from components.rendezvous.messages import Verdict
 from trainer.group import Group, GroupBroken
 
 CONNECT_TIMEOUT = timedelta(seconds=60)
@@ -37,7 +40,7 @@ def connect(generation: Generation, device: torch.device, collective_timeout: fl
     def make() -> None:
         try:
             store = dist.PrefixStore("group", generation.connect())
-            build = _nccl if device.type == "cuda" else _gloo
+            build = partial(_nccl, generation) if device.type == "cuda" else _gloo
             made.set_result(
                 build(store, group, own_address(generation), timedelta(seconds=collective_timeout))
             )
@@ -86,12 +89,15 @@ def _gloo(store: Any, group: Group, address: str, timeout: timedelta) -> Any:
     return backend
 
 
-def _nccl(store: Any, group: Group, address: str, timeout: timedelta) -> Any:
+def _nccl(generation: Generation, store: Any, group: Group, address: str, timeout: timedelta) -> Any:
     if interface := interface_of(address):
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     # Otherwise torch's watchdog ends the process at the first error, and with it the state.
     os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
     os.environ["TORCH_NCCL_ENABLE_MONITORING"] = "0"
+    # For each failed collective it sleeps four times this long (a minute), with a lock that the next needs.
+    os.environ["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] = "0"
+    os.environ["TORCH_NCCL_DUMP_ON_TIMEOUT"] = "0"
     os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", str(CONNECT_TIMEOUT.seconds))
     torch.cuda.set_device(group.device)
     nccl: Any = dist.ProcessGroupNCCL
@@ -101,13 +107,10 @@ def _nccl(store: Any, group: Group, address: str, timeout: timedelta) -> Any:
     options.group_name = f"generation-{group.generation}"
     options.global_ranks_in_group = list(range(group.size))
     backend = nccl(store, group.rank, group.size, options)
-
-    def abort_when_broken() -> None:
-        # From a thread, because the training thread may be waiting for a device that a collective holds.
-        group.broken.wait()
-        backend.abort()
-
-    threading.Thread(target=abort_when_broken, name="nccl-abort", daemon=True).start()
+    # From a thread, because the training thread may be waiting for a device that a collective holds.
+    threading.Thread(
+        target=abort_when_ended, args=(backend, generation), name="nccl-abort", daemon=True
+    ).start()
     backend.eager_connect_single_device(group.device)
     # The first collective waits for the connection, and no abort can reach it there. So it runs in this
     # thread, which can be left behind.
@@ -115,3 +118,12 @@ def _nccl(store: Any, group: Group, address: str, timeout: timedelta) -> Any:
     trial.start_sum(torch.empty(1, device=group.device))
     trial.wait()
     return backend
+
+
+def abort_when_ended(backend: Any, generation: Generation) -> None:
+    """Aborts an NCCL backend, but never before its generation ends: what it held completes with garbage."""
+    while not generation.ended.wait(1.0):
+        # The watchdog marks a timeout on its own copy of a collective, and ours would stay pending for good.
+        if backend.get_error() == ErrorType.TIMEOUT:
+            generation.propose(Verdict(cause="lost", detail="an NCCL collective timed out"))
+    backend.abort()
