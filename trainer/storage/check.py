@@ -4,7 +4,7 @@ import secrets
 from contextlib import suppress
 
 from trainer.errors import ConfigError
-from trainer.storage.base import Storage, StorageError
+from trainer.storage.base import MissingObject, Storage, StorageError
 
 
 def check_storage(storage: Storage) -> None:
@@ -24,6 +24,9 @@ def _try_everything(storage: Storage) -> None:
     try:
         if storage.read(written) != data:
             raise StorageError("an object read back differs from what was written")
+        # A run learns much from keys that are not there yet, and a narrow policy reports those as denied.
+        with suppress(MissingObject):
+            storage.read(created)
         if not storage.create(created, data):
             raise StorageError("it refused a conditional write of a new key")
         if storage.create(created, b"a second writer") or storage.read(created) != data:

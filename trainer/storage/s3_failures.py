@@ -32,7 +32,6 @@ _BUSY_CODES = frozenset(
         "RequestTimeout",
         "ServiceUnavailable",
         "SlowDown",
-        "Throttling",
     }
 )
 
@@ -127,7 +126,8 @@ def _diagnose_answer(error: boto.ClientError, endpoint: str) -> Failure:
     details = error.response.get("Error", {})
     code = details.get("Code") or ""
     status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-    busy = code in _BUSY_CODES or status in _BUSY_STATUSES
+    # STS and KMS throttle with a 400, each under a code of its own.
+    busy = code in _BUSY_CODES or "Throttl" in code or status in _BUSY_STATUSES
     remedy = Remedy.NONE
     if error.operation_name.startswith("AssumeRole"):
         cause, remedy = "the role cannot be assumed", Remedy.WAIT if busy else Remedy.NEW_CREDENTIALS
@@ -143,6 +143,8 @@ def _diagnose_answer(error: boto.ClientError, endpoint: str) -> Failure:
         cause = "this machine's clock is too far from the store's"
     elif status in (401, 403) or code == "AccessDenied":
         cause = f"access is denied: the credentials lack the right to {error.operation_name}"
+        if error.operation_name == "GetObject":
+            cause += ", or to ListBucket, without which AWS denies a key that is merely missing"
         remedy = Remedy.NEW_CREDENTIALS
     elif status == 507 or "Quota" in code:
         cause = "the store is full"

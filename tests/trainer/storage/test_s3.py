@@ -127,6 +127,7 @@ def test_a_missing_bucket_is_neither_empty_nor_a_missing_object(moto_bucket):
         (200, b"<html><body>Welcome</body></html>", "does not answer like an S3 store"),
         (404, b"No such page", "does not answer like an S3 store"),
         (400, b"<Error><Code>InvalidRegion</Code></Error>", "check s3.region"),
+        (400, b"<Error><Code>KMS.ThrottlingException</Code></Error>", "the store is busy"),
     ],
 )
 def test_the_wrong_server_does_not_pass_for_an_empty_store(moto_bucket, status, page, cause):
