@@ -52,6 +52,9 @@ class WandbSink:
         )
         # W&B's own step must rise with every row, and one of our steps may have two.
         self._run.define_metric("*", step_metric="step")
+        if not self._run.offline and not self._run.resumed:
+            # Whatever was sent went elsewhere: into offline files, or to another project.
+            self._sent = self._sent.replace(up_to=fresh.up_to)
         # Online, the server knows how far a killed predecessor got.
         received = self._run.summary.get("step")  # type: ignore[no-untyped-call]
         self._up_to = max(self._sent.up_to, (received if isinstance(received, int) else -1, "train"))
