@@ -77,9 +77,6 @@ class Segmentation(Task):
         else:
             self.model = UNet(self.classes, channels, width, depth)
 
-    def count(self, batch: Any, source: str) -> int:
-        return len(batch["image"])
-
     def loss(self, batch: Any, source: str) -> dict[str, Tensor]:
         return as_terms(self.criterion(self._logits(batch["image"]), batch["mask"]))
 

@@ -64,9 +64,6 @@ class SuperResolution(Task):
             val_files, partial(images, smallest=SSIM_WINDOW + 2 * border, why="SSIM"), collate=as_lists
         )
 
-    def count(self, batch: Any, source: str) -> int:
-        return len(batch["hr"])
-
     def loss(self, batch: Any, source: str) -> dict[str, Tensor]:
         return as_terms(self.criterion(self._enlarge(batch["lr"], batch["hr"]), batch["hr"]))
 
