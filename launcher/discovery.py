@@ -62,4 +62,8 @@ def _reachable_endpoints(run: RunFolder) -> list[Endpoint]:
         endpoints = open_endpoints(submission) if submission and not submission.outcome() else []
     except FatalError:
         return []
+    except StorageError as error:
+        if not isinstance(error.__cause__, PermissionError):
+            raise
+        return []  # Another user's run, or a volume's lost+found.
     return [one for one in endpoints if one.host == socket.gethostname() or not is_loopback(one.address)]

@@ -1,4 +1,6 @@
+import errno
 import json
+import os
 import socket
 import threading
 import time
@@ -35,6 +37,18 @@ def test_only_nodes_that_are_live_and_within_reach_are_targets(tmp_path):
     groups = target_groups([open_storage(str(tmp_path))])
     assert [group["targets"] for group in groups] == [["127.0.0.1:2"], ["[::1]:3"]]
     assert groups[0]["labels"]["__meta_launcher_run"] == "live"
+
+
+def test_a_folder_that_may_not_be_read_hides_no_run(tmp_path, monkeypatch):
+    def scandir(path, real=os.scandir):
+        if "lost+found" in str(path):  # Permissions would not stop root.
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return real(path)
+
+    note(new_submission(tmp_path, "live"), 1)
+    (tmp_path / "lost+found").mkdir()
+    monkeypatch.setattr(os, "scandir", scandir)
+    assert [group["targets"] for group in target_groups([open_storage(str(tmp_path))])] == [["127.0.0.1:1"]]
 
 
 def test_a_storage_outage_is_an_error_and_not_an_empty_list(tmp_path, monkeypatch):
