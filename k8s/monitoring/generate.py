@@ -55,11 +55,15 @@ def stacked(panel: timeseries.Panel) -> timeseries.Panel:
     return panel.stacking(stacking).fill_opacity(60).line_width(0).min(0)
 
 
-def figure(title: str, description: str, unit: str, expression: str, span: int = 4) -> stat.Panel:
+def figure(
+    title: str, description: str, unit: str, expression: str, span: int = 4, live: bool = False
+) -> stat.Panel:
+    """It keeps its last value once the runs are over, unless it is `live`."""
     panel = stat.Panel().title(title).description(description).unit(unit).datasource(SOURCE)
     panel.span(span).height(4).color_mode(options.BigValueColorMode.NONE)
     panel.reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
-    return panel.with_target(query(expression, 0).range())
+    target = query(expression, 0)
+    return panel.with_target(target.instant() if live else target.range())
 
 
 def board(uid: str, title: str, runs: dashboard.QueryVariable) -> dashboard.Dashboard:
@@ -265,6 +269,9 @@ def all_runs() -> dashboard.Dashboard:
     def each(metric: str, by: str = "run") -> str:
         return latest(metric, by, SOME_RUNS)
 
+    def count(title: str, description: str, expression: str) -> stat.Panel:
+        return figure(title, description, "none", expression, 6, live=True).no_value("0")
+
     samples, workers = rate("samples", "run", runs=SOME_RUNS), each("run_world_size")
     share, age = each("run_goodput_ratio"), f"time() - {each('run_checkpoint_timestamp_seconds')}"
     recoveries = f"sum by (run) ({each('run_recoveries_total', 'run, cause')})"
@@ -278,10 +285,10 @@ def all_runs() -> dashboard.Dashboard:
         "Checkpoint age": (age, "s"),
     }
     for panel in (
-        figure("Runs", "Runs that have a live node.", "none", f"count({workers})", 6),
-        figure("Not training", "Live runs that are doing no steps.", "none", f"sum({samples} == bool 0)", 6),
-        figure("Workers", "Over all live runs.", "none", f"sum({workers})", 6),
-        figure("Lowest goodput", "Of any live run.", "percentunit", f"min({share})", 6),
+        count("Runs", "Runs that have a live node.", f"count({workers})"),
+        count("Not training", "Live runs that are doing no steps.", f"sum({samples} == bool 0)"),
+        count("Workers", "Over all live runs.", f"sum({workers})"),
+        figure("Lowest goodput", "Of any live run.", "percentunit", f"min({share})", 6, live=True),
         run_table(columns),
         graph("Throughput", "Samples per second.", "short", {"{{run}}": samples}, 12).min(0),
         graph("Goodput", "Share of wall time in kept steps.", "percentunit", {"{{run}}": share}, 12)

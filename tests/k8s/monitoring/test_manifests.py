@@ -27,6 +27,11 @@ def test_every_panel_is_described_has_a_unit_and_follows_the_variables(name):
             assert all('"$run"' in target["expr"] for target in panel["targets"])
 
 
+def test_the_figures_of_live_runs_do_not_outlast_them():
+    panels = json.loads((MONITORING / "dashboards" / "runs.json").read_text())["panels"]
+    assert [panel["targets"][0]["instant"] for panel in panels if panel["type"] == "stat"] == [True] * 4
+
+
 def test_every_file_that_compose_mounts_is_there():
     services = yaml.safe_load((MONITORING / "compose.yaml").read_text())["services"].values()
     sources = [volume.split(":")[0] for service in services for volume in service["volumes"]]
