@@ -19,6 +19,7 @@ from components.rendezvous.messages import Verdict
 from trainer.group import Group, GroupBroken
 
 CONNECT_TIMEOUT = timedelta(seconds=60)
+NCCL_TIMED_OUT = "an NCCL collective timed out"
 
 
 def connect(generation: Generation, device: torch.device, collective_timeout: float) -> Group:
@@ -125,5 +126,5 @@ def abort_when_ended(backend: Any, generation: Generation) -> None:
     while not generation.ended.wait(1.0):
         # The watchdog marks a timeout on its own copy of a collective, and ours would stay pending for good.
         if backend.get_error() == ErrorType.TIMEOUT:
-            generation.propose(Verdict(cause="lost", detail="an NCCL collective timed out"))
+            generation.propose(Verdict(cause="lost", detail=NCCL_TIMED_OUT))
     backend.abort()

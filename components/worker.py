@@ -97,14 +97,16 @@ class Worker:
 
     def _refuse_to_go_in_circles(self, generation: Generation, error: GroupBroken) -> None:
         assert generation.roster
-        if not str(error):  # Only the worker that met the backend's error can say what it was.
+        timed_out = generation.verdict.detail == process_group.NCCL_TIMED_OUT
+        # Otherwise only the worker that met the backend's error can say what it was.
+        if not (words := process_group.NCCL_TIMED_OUT if timed_out else str(error)):
             return
         attempt = (_ids(generation.roster), self._trainer.state.step)
         self._fruitless = [earlier for earlier in self._fruitless if earlier == attempt] + [attempt]
         if len(self._fruitless) >= MOST_FRUITLESS_GROUPS:
             nodes = ", ".join(map(str, generation.roster.nodes.values()))
             raise ConnectionError(
-                f"The workers of {nodes} are all alive, yet cannot communicate: {error}"
+                f"The workers of {nodes} are all alive, yet cannot communicate: {words}"
             ) from error
 
     def _train(self, generation: Generation) -> Exit:

@@ -41,6 +41,7 @@ class Group:
     broken: threading.Event = field(default_factory=threading.Event)
     newcomers: threading.Event = field(default_factory=threading.Event)
     pending: list[Work] = field(default_factory=list)
+    _sums: int = field(default=0, init=False)
 
     def start_sum(self, tensor: Tensor) -> None:
         self._start(lambda: self.backend.allreduce([tensor]))
@@ -74,10 +75,15 @@ class Group:
             if self.broken.is_set():
                 raise GroupBroken
             return list(values)
-        tensor = torch.tensor(values, dtype=torch.float64, device=self.device)
+        # When a peer aborts its NCCL kernel, ours can complete with garbage before `broken` is set here.
+        self._sums += 1
+        tensor = torch.tensor([*values, self._sums], dtype=torch.float64, device=self.device)
         self.start_sum(tensor)
         self.wait()
-        return tensor.tolist()
+        *totals, seal = tensor.tolist()
+        if seal != self._sums * self.size:
+            raise GroupBroken("a sum came back without every worker's part")
+        return totals
 
     def gather(self, value: Any) -> list[Any]:
         """Every worker's value, by rank. A value is anything that a checkpoint can hold."""
