@@ -38,7 +38,7 @@ class _Submitter(TorchXScheduler):
 
 
 def app_for(path: Path, overrides: Sequence[str], options: Options) -> specs.AppDef:
-    spec, workdir, name = load_spec(path, overrides), path.absolute().parent, uuid.uuid4().hex
+    spec, workdir, name = load_spec(path, overrides), path.parent.resolve(), uuid.uuid4().hex
     app = app_definition(spec, "DRAFT" if options.dry_run else name, options)
     if not options.dry_run:
         draft = submitting.draft(spec, workdir, "torchx", _Submitter(spec), attached=False)

@@ -19,7 +19,7 @@ def main() -> int:
     arguments = parser.parse_args()
     try:
         config = read_config(arguments.spec, arguments.set)
-        os.chdir(arguments.spec.absolute().parent)
+        os.chdir(arguments.spec.parent.resolve())
         return 0 if run_standalone(config).state == "succeeded" else 1
     except GroupBroken as error:
         print(error, file=sys.stderr, flush=True)

@@ -41,7 +41,7 @@ def train(
     if isinstance(spec, Mapping):
         config, workdir = config_from(spec), Path.cwd()
     else:
-        config, workdir = read_config(Path(spec)), Path(spec).absolute().parent
+        config, workdir = read_config(Path(spec)), Path(spec).parent.resolve()
     run = RunFolder(open_storage(config.run_url, config.s3))
     with contextlib.chdir(workdir):
         admitted = admit_standalone(run, config, config.resources.most_workers)

@@ -30,7 +30,7 @@ def doctor_command(spec_path: Path | None, name: str, overrides: tuple[str, ...]
     checks: list[Callable[[], Iterable[Finding]]] = []
     if spec_path:
         spec = load_spec(spec_path, overrides)
-        launch = submitting.next_launch(spec, spec_path.absolute().parent, attached=False)
+        launch = submitting.next_launch(spec, spec_path.parent.resolve(), attached=False)
         checks.append(lambda: _check_storage(spec))
     elif overrides:
         raise ConfigError("--set changes a spec; name one.")

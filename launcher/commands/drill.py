@@ -57,7 +57,7 @@ def drill_command(
         cost = f"next step after {blow.pause:.2f} s, {blow.steps_lost} steps lost"
         print(f"  step {blow.step:>3}  {blow.fault + victim:<24}{cost}", file=stream, flush=True)
 
-    findings = drill(spec, spec_path.absolute().parent, faults, nodes=nodes, seed=seed, tell=tell)
+    findings = drill(spec, spec_path.parent.resolve(), faults, nodes=nodes, seed=seed, tell=tell)
     if as_json:
         print(json.dumps(dataclasses.asdict(findings) | {"passed": findings.passed}, indent=2))
     else:

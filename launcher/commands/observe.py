@@ -15,7 +15,7 @@ from launcher.waiting import follow, print_lines
 from trainer.errors import FatalError
 from trainer.run.folder import RunFolder
 from trainer.run.journal import Follower
-from trainer.storage import open_storage
+from trainer.storage import StorageError, open_storage
 from trainer.storage.parallel import parallel_map
 
 run_argument = click.argument("run")
@@ -89,7 +89,7 @@ def list_runs(url: str) -> list[RunStatus]:
         try:
             submission = RunFolder(storage.child(name)).latest_submission()
             return run_status(submission) if submission else None
-        except FatalError as error:
+        except (FatalError, StorageError) as error:
             print(error, file=sys.stderr)
             return None
 

@@ -59,7 +59,7 @@ def evaluate_command(run: str, checkpoint: str, as_json: bool) -> None:
         spec = load_spec(Path(run))
         train = submission.config.train.model_copy(update={"precision": spec.train.precision})
         stored, secrets = spec.model_copy(update={"train": train}).stored(), spec.secrets()
-        record = record.replace(spec=stored, workdir=str(Path(run).absolute().parent), code=None)
+        record = record.replace(spec=stored, workdir=str(Path(run).parent.resolve()), code=None)
     os.environ.update({"PYTHONHASHSEED": "0"} | os.environ | secrets)
     log = functools.partial(print, file=sys.stderr)
     with prepare(Submission(submission.run, record), log, training=False) as ready:

@@ -46,7 +46,7 @@ def submit_command(
     spec_path: Path, name: str, overrides: tuple[str, ...], dry_run: bool, wait: bool | None
 ) -> None:
     """Starts a run, or resumes it. A waiting submit exits with 0 only on success."""
-    spec, workdir = load_spec(spec_path, overrides), spec_path.absolute().parent
+    spec, workdir = load_spec(spec_path, overrides), spec_path.parent.resolve()
     scheduler = find_scheduler(name)
     attached = scheduler.foreground if wait is None else wait
     if dry_run:

@@ -8,6 +8,7 @@ import urllib.error
 
 import pytest
 
+from launcher.commands.observe import list_runs
 from launcher.discovery import discovery_server, target_groups
 from tests.support.scraping import fetch
 from tests.support.written_runs import new_submission
@@ -49,6 +50,7 @@ def test_a_folder_that_may_not_be_read_hides_no_run(tmp_path, monkeypatch):
     (tmp_path / "lost+found").mkdir()
     monkeypatch.setattr(os, "scandir", scandir)
     assert [group["targets"] for group in target_groups([open_storage(str(tmp_path))])] == [["127.0.0.1:1"]]
+    assert [status.name for status in list_runs(str(tmp_path))] == ["live"]
 
 
 def test_a_storage_outage_is_an_error_and_not_an_empty_list(tmp_path, monkeypatch):

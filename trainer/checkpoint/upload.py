@@ -124,7 +124,7 @@ class Upload:
             if not run.superseded(manifest.generation):
                 self._to.catalog.prune(manifest.id, self._to.keep)
         except StorageError as error:
-            self._to.events.record("storage-error", f"Old checkpoints stay until the next save: {error}")
+            self._to.events.record("storage-error", f"Clearing up after the save is unfinished: {error}")
 
     def _insist(self, action: Callable[[], T]) -> T:
         pauses = backoff()

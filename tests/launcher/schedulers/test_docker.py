@@ -2,7 +2,9 @@ import json
 import os
 
 import pytest
+from click.testing import CliRunner
 
+from launcher.commands.start import submit_command
 from launcher.schedulers import find_scheduler
 from tests.support.launches import forget_aws_settings, launch_in
 from trainer.errors import ConfigError, FatalError
@@ -44,6 +46,14 @@ def test_paths_mean_the_same_inside_a_container(render, tmp_path):
         ("/data, and more", "/data, and more", False),
         (str(tmp_path.parent / "set"), "/set", True),
     ]
+
+
+def test_a_spec_named_from_a_sibling_folder_is_mounted_at_its_real_path(render, tmp_path, monkeypatch):
+    (direct,) = render()
+    (tmp_path / "sibling").mkdir()
+    monkeypatch.chdir(tmp_path / "sibling")
+    result = CliRunner().invoke(submit_command, ["../spec.yaml", "--scheduler", "docker", "--dry-run"])
+    assert list(json.loads(result.stdout).values()) == [direct]
 
 
 def test_a_store_on_localhost_stays_within_reach(render):
