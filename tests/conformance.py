@@ -1,7 +1,7 @@
 """What every scheduler must do, seen through the command line.
 
 Subclass `SchedulerConformance` as `TestSomething`, and give it a `site` fixture: a `tests.support.sites.Site`
-with room for two nodes. The suite makes three submissions on the scheduler.
+with room for two nodes. The suite makes four submissions on the scheduler.
 """
 
 import hashlib
@@ -11,6 +11,14 @@ from pathlib import Path
 import pytest
 
 from tests.support.sites import GREETING, SECRET, Site, undisturbed_weights
+
+SCRIPT = """
+import os, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+dist.all_reduce(total := torch.tensor(1 + dist.get_rank()))
+print(f"rank {dist.get_rank()} sums to {total} with greeting <{os.environ['GREETING']}>")
+dist.destroy_process_group()
+"""
 
 
 class SchedulerConformance:
@@ -22,12 +30,13 @@ class SchedulerConformance:
         yield
         site.stop()
 
-    def test_a_dry_run_is_repeatable_shows_no_secret_and_starts_nothing(self, site: Site) -> None:
+    def test_a_dry_run_is_repeatable_and_shows_no_secret_and_like_doctor_starts_nothing(self, site: Site) -> None:
         site.write_spec(nodes="1-2")
         request = site.submit("--dry-run").stdout
         assert "Trial_run.1" in request
         assert SECRET not in request
         assert site.submit("--dry-run").stdout == request
+        assert "accepts the spec" in site.launcher("doctor", site.spec, "--scheduler", site.scheduler).stdout
         assert "There is no run" in site.launcher("status", site.spec, expect=2).stderr
 
     @pytest.mark.timeout(900)
@@ -65,6 +74,13 @@ class SchedulerConformance:
         if "://" not in final["url"]:
             files = [path for path in Path(final["url"]).rglob("*") if path.is_file()]
             assert not [path for path in files if SECRET.encode() in path.read_bytes()]
+
+    def test_a_plain_torchrun_script_runs_on_two_nodes(self, site: Site) -> None:
+        site.write_script(SCRIPT, nodes=2)
+        site.submit("--wait")
+        assert site.status()["state"] == "succeeded"
+        logs = site.logs()
+        assert all(f"rank {rank} sums to 3 with greeting <{GREETING}>" in logs for rank in range(2))
 
     def test_a_crash_beyond_the_budget_fails_the_run_with_its_own_error(self, site: Site) -> None:
         site.write_spec(args={"fail_at": 2}, recovery={"max_failures": 0})

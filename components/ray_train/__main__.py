@@ -13,6 +13,7 @@ from components import exit_codes
 from components.preparation import check_version
 from components.ray_train import OUTPUT_VARIABLE
 from components.ray_train.driver import fit, worker_resources
+from components.ray_train.scripts import run_script
 from components.ray_train.secrets import unpack_into_environment
 from trainer.errors import FatalError
 from trainer.run.folder import RunFolder, Submission
@@ -52,7 +53,10 @@ def main() -> int:
             if arguments.own_ray:
                 stack.enter_context(present(submission, output=output))
                 start_own_ray(submission)
-            outcome = fit(submission, resources=settings["resources"], resize_every=settings["resize_every"])
+            if submission.record.spec.get("script"):
+                outcome = run_script(submission, worker_resources(submission.config) | settings["resources"])
+            else:
+                outcome = fit(submission, settings["resources"], settings["resize_every"])
     except (FatalError, StorageError) as error:
         print(error, file=sys.stderr)
         return exit_codes.FAILED

@@ -15,6 +15,7 @@ from ray.train.torch.config import _TorchBackend
 
 from components import budget
 from components.ray_train import secrets, worker
+from components.ray_train.interface import use_rays_interface
 from trainer.errors import FatalError
 from trainer.run.folder import RunFolder, Submission
 from trainer.run.records import Failure, Outcome
@@ -36,7 +37,7 @@ class SavingTorchConfig(TorchConfig):
 
 class _SavingBackend(_TorchBackend):
     def on_start(self, worker_group: Any, backend_config: Any) -> None:
-        worker_group.execute(worker.use_rays_interface)
+        worker_group.execute(use_rays_interface)
         super().on_start(worker_group, backend_config)
 
     def on_shutdown(self, worker_group: Any, backend_config: Any) -> None:

@@ -12,9 +12,6 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import Literal, TextIO
 
-import ray
-
-from components.network import interface_of
 from components.node_log import NodeLog
 from components.preparation import prepare
 from components.ray_train import secrets
@@ -103,14 +100,6 @@ def wind_up(broken: bool) -> State:
     else:
         _worker.vitals.ask_to_stop(Stop.LEAVE)
     return _worker.state
-
-
-def use_rays_interface() -> None:
-    """gloo would go by the hostname, which often leads to an address that peers cannot reach."""
-    address = ray.util.get_node_ip_address()
-    os.environ.setdefault("LAUNCHER_ADDRESS", address)
-    if interface := interface_of("127.0.0.1" if address.startswith("127.") else address):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
 
 @contextlib.contextmanager

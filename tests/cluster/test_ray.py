@@ -5,6 +5,7 @@ import pytest
 
 from tests.cluster.testbeds import ray_network
 from tests.conformance import SchedulerConformance
+from tests.support.runs import wait_until
 from tests.support.sites import undisturbed_weights
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1800)]
@@ -23,6 +24,14 @@ class Noting(UserCallback):
 
 outcome = train("spec.yaml", callbacks=[Noting(sys.argv[1])])
 print("ended as", outcome.state)
+"""
+
+IDLE_SCRIPT = """
+import os, signal, sys
+place = f"rank {os.environ['RANK']} of {os.environ['WORLD_SIZE']}"
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(print(place, "saves")))
+print(place, "is up")
+signal.pause()
 """
 
 
@@ -61,6 +70,17 @@ def test_a_users_ray_script_trains_and_gets_the_metrics(cluster, site):
     reports = json.loads((site.folder / "report.json").read_text())
     assert [(report["step"], report["world_size"]) for report in reports] == [(12, 2), (12, 2)]
     assert reports[0]["validation/loss"] == site.status()["validation"]["loss"]
+
+
+def test_a_torchrun_script_is_scaled_and_saves_when_it_is_cancelled(site):
+    site.write_script(IDLE_SCRIPT, nodes="1-2")
+    site.submit()
+    wait_until(lambda: "rank 0 of 2 is up" in site.logs(), "two nodes")
+    site.launcher("scale", site.spec, 1)
+    wait_until(lambda: "rank 0 of 1 is up" in site.logs().rpartition("of 2 is up")[2], "one node")
+    site.launcher("cancel", site.spec)
+    assert site.status()["state"] == "cancelled"
+    assert "rank 0 of 1 saves" in site.logs().rpartition("is up")[2]
 
 
 def test_a_run_uses_a_new_node_and_survives_a_killed_one_without_losing_a_step(cluster, site, tmp_path):

@@ -53,6 +53,13 @@ class Site:
         shutil.copy(TASK_FILE, self.folder)
         self.spec.write_text(yaml.safe_dump(spec))
 
+    def write_script(self, source: str, *, nodes: int | str) -> None:
+        self.write_spec(nodes=nodes)
+        spec = yaml.safe_load(self.spec.read_text())
+        kept = {key: value for key, value in spec.items() if key not in ("task", "args", "train", "logging")}
+        self.spec.write_text(yaml.safe_dump(kept | {"script": "train.py"}))
+        (self.folder / "train.py").write_text(source)
+
     def run(self, *command: object, expect: int | None = 0) -> subprocess.CompletedProcess[str]:
         done = subprocess.run(
             [*self.prefix, *map(str, command)],

@@ -22,14 +22,12 @@ from trainer.run.folder import Submission
 from trainer.run.presence import is_here, is_present, presence_of
 from trainer.shadowing import PYTHON
 
-WAITING = "Ray Train is waiting for room for its workers, or starting them"
+WAITING = "Ray is waiting for room for the workers, or starting them"
 
 
 class RayScheduler(Scheduler):
     def check(self, launch: Launch) -> None:
         require_ray()
-        if launch.spec.script:
-            raise ConfigError("Ray Train runs a `task`, not a `script`. Use another scheduler for it.")
         address = address_of(launch)
         self.sees_workdir = address is None
         if address:
@@ -87,6 +85,11 @@ class RayScheduler(Scheduler):
                 return _stop(handle)
             time.sleep(0.5)
         return None
+
+    def scale(self, submission: Submission, handle: dict[str, Any], nodes: int) -> None:
+        """A script's driver follows the request in the run's folder. Ray Train chooses its own size."""
+        if not submission.record.spec.get("script"):
+            super().scale(submission, handle, nodes)
 
     def logs(self, submission: Submission, handle: dict[str, Any]) -> Iterable[str]:
         if "job" not in handle:

@@ -6,6 +6,7 @@ import pytest
 
 from components import ray_train
 from components.ray_train import secrets
+from components.ray_train.scripts import task_options
 from launcher.schedulers.ray.jobs import ADDRESS_VARIABLES
 from launcher.schedulers.ray.scheduler import RayScheduler
 from tests.support.launches import launch_in
@@ -30,6 +31,12 @@ def test_the_specs_address_outranks_the_environments(tmp_path, monkeypatch):
 
 def test_without_an_address_it_starts_a_ray_of_its_own(tmp_path):
     assert RayScheduler().render(launch_in(tmp_path)).endswith("--own-ray")
+
+
+def test_a_scripts_node_asks_for_all_its_workers_resources_in_amounts_that_ray_accepts():
+    options = task_options({"CPU": 0.5, "GPU": 1, "memory": 2**30, "accelerator_type:H100": 0.125}, workers=3)
+    assert (options["num_cpus"], options["num_gpus"], options["memory"]) == (1, 3, 3 * 2**30)
+    assert options["resources"] == {"accelerator_type:H100": 0.375}
 
 
 def test_an_address_that_is_not_the_dashboards_is_explained(tmp_path, monkeypatch):
