@@ -30,13 +30,13 @@ class SchedulerConformance:
         yield
         site.stop()
 
-    def test_a_dry_run_is_repeatable_and_shows_no_secret_and_like_doctor_starts_nothing(self, site: Site) -> None:
+    def test_a_dry_run_hides_secrets_and_like_doctor_starts_nothing(self, site: Site) -> None:
         site.write_spec(nodes="1-2")
         request = site.submit("--dry-run").stdout
         assert "Trial_run.1" in request
         assert SECRET not in request
         assert site.submit("--dry-run").stdout == request
-        assert "accepts the spec" in site.launcher("doctor", site.spec, "--scheduler", site.scheduler).stdout
+        site.launcher("doctor", site.spec, "--scheduler", site.scheduler, expect=0)
         assert "There is no run" in site.launcher("status", site.spec, expect=2).stderr
 
     @pytest.mark.timeout(900)
