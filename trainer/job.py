@@ -26,7 +26,7 @@ class Job:
         }
         if not shapes:
             raise ConfigError(f"{type(task).__name__}.__init__ must set self.train_data to a dataset.")
-        if type(task).loss is Task.loss:
+        if not _overrides(task, "loss"):
             raise ConfigError(f"{type(task).__name__} must define loss(self, batch, source).")
         if config.validation.best and not self.val_sources:
             raise ConfigError(f"validation.best is set, but {type(task).__name__} has no val_data.")
@@ -36,7 +36,8 @@ class Job:
         self._warmup_steps = self.plan.steps_in(warmup) if warmup else 0
         earliest = early_stop and early_stop.min_duration
         self.earliest_stop = self.plan.steps_in(earliest) if earliest else 0
-        self.counts_itself = type(task).count is not Task.count
+        self.counts_itself = _overrides(task, "count")
+        self.customises_update = _overrides(task, "after_step") or _overrides(task, "make_optimizer")
 
         on_gpu = runtime.device.type == "cuda"
         processes = config.train.loader_workers
@@ -71,3 +72,7 @@ class Job:
             facts[f"the weight of {label}"] = float(shape.weight)
             facts[f"the shuffling of {label}"] = bool(shape.shuffle)
         return facts
+
+
+def _overrides(task: Task, method: str) -> bool:
+    return getattr(getattr(task, method), "__func__", None) is not getattr(Task, method)

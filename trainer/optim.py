@@ -1,6 +1,8 @@
 """The optimizer of a spec, and the learning rate as a pure function of the step."""
 
+import functools
 import math
+from collections.abc import Callable
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -38,6 +40,47 @@ def build_optimizer(model: nn.Module, settings: Optimizer) -> torch.optim.Optimi
     kind = torch.optim.AdamW if settings.name == "adamw" else torch.optim.Adam
     fused = all(parameter.is_floating_point() for group in groups for parameter in group["params"])
     return kind(groups, settings.lr, settings.betas, settings.eps, fused=fused)
+
+
+def quickest_step(optimizer: torch.optim.Optimizer) -> Callable[[], object]:
+    """`step` of an optimizer from `build_optimizer`, which has no hooks and no options but the spec's."""
+    kinds = {(p.device, p.dtype) for group in optimizer.param_groups for p in group["params"]}
+    if optimizer.defaults.get("fused") and len(kinds) == 1:
+        return functools.partial(_fused_adam_step, optimizer)
+    return optimizer.step
+
+
+def _fused_adam_step(optimizer: torch.optim.Optimizer) -> None:
+    """Calls torch's kernel directly. The Python around it takes as long as a small model's backward pass."""
+    used = [[p for p in group["params"] if p.grad is not None] for group in optimizer.param_groups]
+    if not all(parameter in optimizer.state for parameters in used for parameter in parameters):
+        return optimizer.step()  # It makes the moments.
+    for group, parameters in zip(optimizer.param_groups, used, strict=True):
+        if not parameters:
+            continue
+        states = [optimizer.state[parameter] for parameter in parameters]
+        means, squares, steps = (
+            [state[key] for state in states] for key in ("exp_avg", "exp_avg_sq", "step")
+        )
+        kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+        with torch.no_grad():
+            torch._foreach_add_(steps, 1)
+            kernel(
+                parameters,
+                [parameter.grad for parameter in parameters],
+                means,
+                squares,
+                [],
+                steps,
+                lr=group["lr"],
+                beta1=group["betas"][0],
+                beta2=group["betas"][1],
+                weight_decay=group["weight_decay"],
+                eps=group["eps"],
+                amsgrad=False,
+                maximize=False,
+            )
+    return None
 
 
 def parameter_groups(model: nn.Module, settings: Optimizer) -> list[dict[str, Any]]:

@@ -75,18 +75,17 @@ class DataPlan:
         self.steps_per_epoch = sum(shape.steps_per_epoch for shape in sources.values())
         self._orders: dict[str, tuple[int, Any]] = {}
         self._block = lru_cache(maxsize=4)(self._mix_block)
+        self.step = lru_cache(maxsize=16)(self._plan_step)
+        """The loader asks for each step too, a little ahead of the loop."""
 
-    def step(self, step: int) -> StepPlan:
+    def _plan_step(self, step: int) -> StepPlan:
         before, after = self._turns(step - 1), self._turns(step)
         name = next(name for name in self.sources if after[name] > before[name])
         shape = self.sources[name]
         epoch, turn = divmod(before[name], shape.steps_per_epoch)
         start = turn * shape.batch_size
         samples = min(shape.batch_size, shape.length - start)
-        # Even cuts, because BatchNorm fails on a stray micro-batch of one sample.
-        pieces = math.ceil(samples / shape.micro_batch_size)
-        cuts = [start + share_of(samples, piece, pieces).start for piece in range(pieces)]
-        return StepPlan(step, name, epoch, [*cuts, start + samples])
+        return StepPlan(step, name, epoch, [start + cut for cut in _cuts(samples, shape.micro_batch_size)])
 
     def micro_batch(self, plan: StepPlan, index: int) -> MicroBatch:
         start, end = plan.cuts[index : index + 2]
@@ -150,6 +149,13 @@ def validation_batches(source: str, length: int, size: int, cap: int | None, see
         MicroBatch("val", source, indices[start : start + size], seeds.derive(seed, "val", source, start))
         for start in range(0, kept, size)
     ]
+
+
+@lru_cache
+def _cuts(samples: int, most: int) -> tuple[int, ...]:
+    """Even ones, because BatchNorm fails on a stray micro-batch of one sample."""
+    pieces = math.ceil(samples / most)
+    return (*(share_of(samples, piece, pieces).start for piece in range(pieces)), samples)
 
 
 def _apportion(steps: int, weights: Sequence[float]) -> list[int]:

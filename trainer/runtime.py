@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainer.allocator import keep_freed_memory
 from trainer.config import Config
 from trainer.data import to_device
 from trainer.errors import ConfigError
@@ -63,6 +64,8 @@ def set_up_process(config: Config, local_rank: int, workers_on_host: int) -> Run
         # Without this, a resume at the same size would differ in the last bits of most conv nets.
         torch.backends.cudnn.deterministic = True
         torch.cuda.set_device(device)
+    else:
+        keep_freed_memory()
     return Runtime(device, _half(train.precision, device), train.channels_last, cores)
 
 

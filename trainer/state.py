@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from trainer.config import Config
 from trainer.errors import ConfigError
-from trainer.optim import build_optimizer
+from trainer.optim import build_optimizer, quickest_step
 from trainer.run.identity import refuse_changes
 from trainer.runtime import Runtime
 from trainer.scoreboard import Scoreboard
@@ -29,7 +29,9 @@ class TrainState:
         self._names = {parameter: name for name, parameter in task.model.named_parameters()}
         if not any(parameter.requires_grad for parameter in self._names):
             raise ConfigError("The task's model has no parameter to train.")
-        self.optimizer = task.make_optimizer() or build_optimizer(task.model, config.train.optimizer)
+        own = task.make_optimizer()
+        self.optimizer = own or build_optimizer(task.model, config.train.optimizer)
+        self.step_optimizer = own.step if own else quickest_step(self.optimizer)
         self._groups_as_built = [dict(group) for group in self.optimizer.param_groups]
         self.peak_rates = [float(group["lr"]) for group in self.optimizer.param_groups]
         self.scaler = torch.amp.GradScaler(runtime.device.type, enabled=runtime.half == torch.float16)

@@ -91,7 +91,8 @@ class Stepper:
         result.terms = {name: total / weight for name, (total, weight) in terms.items()}
         if not math.isfinite(loss := result.terms.get("loss", 0.0)):
             raise NonFiniteError(f"The training loss became {loss}")
-        seeds.seed_globals(self._seed("update", result.plan.step), self._group.device)
+        if self._job.customises_update:
+            seeds.seed_globals(self._seed("update", result.plan.step), self._group.device)
         self._gradients.install(used)
         self._update(result)
         self._drop_gradients()
@@ -148,16 +149,15 @@ class Stepper:
         gradients = [parameter.grad for parameter in state.parameters if parameter.grad is not None]
         if not gradients:
             return
-        if state.scaler.is_enabled():
+        if scaled := state.scaler.is_enabled():
             state.scaler.scale(gradients[0].new_zeros(()))  # Initialises it on a worker that ran nothing.
             state.scaler.unscale_(state.optimizer)
-        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
-        result.grad_norm = float(norm)
+        result.grad_norm = _norm(gradients)
         if math.isfinite(result.grad_norm):
             if train.clip_grad_norm and result.grad_norm > train.clip_grad_norm:
                 torch._foreach_mul_(gradients, train.clip_grad_norm / (result.grad_norm + 1e-6))
-            state.optimizer.step()
-        elif state.scaler.is_enabled():
+            state.step_optimizer()
+        elif scaled:
             result.skipped = True
         else:
             raise NonFiniteError(f"The gradient norm became {result.grad_norm}, although the loss is finite")
@@ -189,6 +189,12 @@ class Stepper:
 
     def _seed(self, *purpose: int | str) -> int:
         return seeds.derive(self._job.config.train.seed, *purpose)
+
+
+def _norm(gradients: list[Tensor]) -> float:
+    norms = torch._foreach_norm(gradients)
+    # Stacked, a GPU's norms take one wait. On a CPU that would only be one more operation.
+    return math.hypot(*(torch.stack(norms).tolist() if norms[0].is_cuda else map(Tensor.item, norms)))
 
 
 def named_terms(returned: Any) -> Mapping[str, Any]:

@@ -1,9 +1,10 @@
 import pytest
+import torch
 from torch import nn
 
 from trainer.config.model import Optimizer, Schedule
 from trainer.errors import ConfigError
-from trainer.optim import parameter_groups, rate_factor
+from trainer.optim import build_optimizer, parameter_groups, quickest_step, rate_factor
 
 
 @pytest.mark.parametrize(
@@ -49,3 +50,21 @@ def test_groups_have_their_own_rate_and_decay_and_biases_and_norms_do_not_decay(
 def test_a_pattern_that_matches_nothing_is_an_error_that_shows_real_names():
     with pytest.raises(ConfigError, match=r"'encoder\.\*' matches no .* backbone\.weight"):
         settings_by_name(groups=[{"match": "encoder.*"}])
+
+
+@pytest.mark.parametrize("name", ["adam", "adamw", "sgd"])
+@pytest.mark.parametrize("head_type", [torch.float32, torch.float64])
+def test_the_quickest_step_has_the_bits_of_torchs_own_also_for_a_head_that_rests(name, head_type):
+    def train(step_of):
+        torch.manual_seed(0)
+        model = nn.ModuleList([nn.Linear(5, 3), nn.Linear(5, 3, dtype=head_type)])
+        optimizer = build_optimizer(model, Optimizer(name=name, lr=0.1, weight_decay=0.2))
+        step = step_of(optimizer)
+        for heads in ([0], [0], [0, 1], [1], [0], [0, 1]):
+            for head in heads:
+                model[head](torch.randn(4, 5, dtype=model[head].bias.dtype)).square().sum().backward()
+            step()
+            optimizer.zero_grad()
+        return model.state_dict(), optimizer.state_dict()["state"]
+
+    torch.testing.assert_close(train(quickest_step), train(lambda optimizer: optimizer.step), rtol=0, atol=0)
