@@ -158,6 +158,7 @@ class RayTrain(Cluster):
         (self.home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         self.environment |= {
             "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_worker_niceness": "0",  # At Ray's 15, its workers would starve on two cores.
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(),
         }
@@ -165,10 +166,10 @@ class RayTrain(Cluster):
             self.environment |= {
                 "RAY_health_check_initial_delay_ms": "0",
                 "RAY_health_check_period_ms": "500",
-            }
-            self.environment |= {
                 "RAY_health_check_failure_threshold": "2",
                 "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+                # It counts the dead node at first, and by default waits a minute for room on it.
+                "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "3",
             }
         self._head, self._addresses = f"127.0.0.2:{self.port}", iter(range(2, 250))
         head = ("--head", f"--port={self.port}", "--include-dashboard=false", f"--temp-dir={self.home}/ray")

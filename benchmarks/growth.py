@@ -27,7 +27,7 @@ class Generated(torch.utils.data.Dataset):
 
 def train(steps=100, samples=10_000, validation=32, storage=None, **spec):
     task = Timed(tiny_model(), Generated(samples), Generated(validation))
-    task.seconds_per_step(storage, spec, duration=f"{steps} steps", batch_size=TINY_BATCH, threads=1)
+    task.train(storage, spec, duration=f"{steps} steps", batch_size=TINY_BATCH, threads=1)
 
 
 def checkpoints(count):

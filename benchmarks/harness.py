@@ -27,6 +27,11 @@ def ratio(label, value):
     print(f"{label:<62}{value:>9.2f} x", flush=True)
 
 
+def paired_ratio(label, values, baselines):
+    """Round by round, since a shared machine's speed drifts by more than most of these differences."""
+    report(label, [value / baseline for value, baseline in zip(values, baselines, strict=True)], "x")
+
+
 @contextlib.contextmanager
 def scratch():
     with tempfile.TemporaryDirectory(prefix="bench-", ignore_cleanup_errors=True) as folder:

@@ -10,11 +10,11 @@ import torch
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 
-from benchmarks.harness import PEERS, on_workers, ratio, report
-from benchmarks.tasks import Timed
+from benchmarks.harness import PEERS, on_workers, paired_ratio, report
+from benchmarks.tasks import Timed, per_step
 from benchmarks.workloads import TINY_BATCH, tiny_data, tiny_model
 
-STEPS, ROUNDS = 2000, 5
+STEPS, ROUNDS = 500, 31
 
 
 class Samples(torch.utils.data.Dataset):
@@ -37,12 +37,13 @@ def parts(fused):
 
 
 def loop(model, optimizer, loader, backward=torch.Tensor.backward):
-    started = time.perf_counter()
+    starts = []
     for inputs, labels in loader:
+        starts.append(time.perf_counter())
         backward(cross_entropy(model(inputs), labels))
         optimizer.step()
         optimizer.zero_grad()
-    return (time.perf_counter() - started) / STEPS
+    return per_step(starts)
 
 
 def plain(fused):
@@ -60,9 +61,11 @@ def lightning(fused):
     from lightning import LightningModule, Trainer
 
     model, optimizer, loader = parts(fused)
+    starts = []
 
     class Module(LightningModule):
         def training_step(self, batch):
+            starts.append(time.perf_counter())
             return cross_entropy(model(batch[0]), batch[1])
 
         def configure_optimizers(self):
@@ -72,9 +75,8 @@ def lightning(fused):
     module.model = model
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     trainer = Trainer(max_epochs=1, enable_model_summary=False, **({"barebones": True} if fused else quiet))
-    started = time.perf_counter()
     trainer.fit(module, loader)
-    return (time.perf_counter() - started) / STEPS
+    return per_step(starts)
 
 
 def ours(_):
@@ -105,6 +107,8 @@ def measure():
 
 
 def main():
-    medians = {name: report(name, times, "µs/step", 1e6) for name, times in on_workers(1, measure)[0].items()}
-    for baseline in ("plain PyTorch", "plain PyTorch, fused optimizer"):
-        ratio(f"ours / {baseline}", medians["elastic-launcher, defaults"] / medians[baseline])
+    (results,) = on_workers(1, measure)
+    for name, times in results.items():
+        report(name, times, "µs/step", 1e6)
+    for name in list(results)[1:]:
+        paired_ratio(f"{name} / plain", results[name], results["plain PyTorch"])
