@@ -4,7 +4,7 @@ import itertools
 import signal
 import time
 
-from benchmarks.clusters import Ours, RayTrain, contenders
+from benchmarks.clusters import Ours, Torchft, contenders
 from benchmarks.harness import report
 
 
@@ -38,9 +38,9 @@ def bring_back(cluster, index):
 
 def main():
     for name, (kind, tuned) in contenders().items():
-        # Six Ray nodes do not fit on two cores. A slow peer is hit less often, as timeouts set its time.
-        nodes = 3 if kind is RayTrain else 6
-        victims = range(nodes) if kind is Ours else range(1, 4 if "torchft" in name else 2 + tuned)
+        # Engines that restart every worker get fewer, or two cores would be slow to import torch for all.
+        nodes = 6 if kind in (Ours, Torchft) else 3
+        victims = range(nodes) if kind is Ours else range(1, min(4, nodes))
         losses, joins = [], []
         with kind(nodes, tuned=tuned) as cluster:
             for index in victims:
