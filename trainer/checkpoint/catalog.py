@@ -13,6 +13,9 @@ from trainer.run.folder import DamagedRecord, read_record
 from trainer.run.records import Ledger, Record, Scores, Versioned
 from trainer.storage import MissingObject, Storage
 
+CHECKPOINTS_LISTED_PER_SAVE = 10
+"""On average, however many a run keeps."""
+
 
 class CheckpointId(NamedTuple):
     """Sorts by generation first: what the live group saved is newer than anything of a stale one."""
@@ -89,15 +92,18 @@ class Catalog:
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
         self._manifests: dict[CheckpointId, Manifest] = {}
+        self._left_by_pruning: dict[CheckpointId, list[str]] = {}
+        self._next_sweep = (0, 0)
+        """The generation of the last sweep, and the serial number at which another is due."""
 
     def committed(self) -> list[CheckpointId]:
         """The checkpoints that have a manifest, newest first."""
         return [found for found, keys in self.contents().items() if found.manifest_key in keys]
 
-    def contents(self) -> dict[CheckpointId, list[str]]:
+    def contents(self, folder: str = "checkpoints") -> dict[CheckpointId, list[str]]:
         """The keys in each checkpoint's folder, committed or not, newest first."""
         keys: dict[CheckpointId, list[str]] = {}
-        for entry in self.storage.list("checkpoints"):
+        for entry in self.storage.list(folder):
             if found := CheckpointId.of_key(entry.key):
                 keys.setdefault(found, []).append(entry.key)
         return dict(sorted(keys.items(), reverse=True))
@@ -157,7 +163,9 @@ class Catalog:
 
     def prune(self, newest: CheckpointId, keep: int) -> None:
         """Deletes what `newest` makes needless. Nothing newer is touched, so a stale writer does no harm."""
-        contents = {found: keys for found, keys in self.contents().items() if found <= newest}
+        sweeping = newest.generation != self._next_sweep[0] or newest.serial >= self._next_sweep[1]
+        known = self.contents() if sweeping else self.contents(newest.folder) | self._left_by_pruning
+        contents = {found: keys for found, keys in known.items() if found <= newest}
         committed = [found for found, keys in contents.items() if found.manifest_key in keys]
         manifests = list(self.readable(committed))
         if not manifests or manifests[0].id != newest:
@@ -168,11 +176,16 @@ class Catalog:
         self.storage.delete(found.manifest_key for found in needless)
         leftovers = needless | (contents.keys() - committed)
         self.storage.delete(key for found in leftovers for key in contents[found])
-        self.storage.clear_unfinished(
-            "checkpoints", lambda key: (CheckpointId.of_key(key) or newest) < newest
-        )
+        self._left_by_pruning = {found: keys for found, keys in contents.items() if found not in leftovers}
         for found in needless:
             self._manifests.pop(found, None)
+        if sweeping:
+            self.storage.clear_unfinished(
+                "checkpoints", lambda key: (CheckpointId.of_key(key) or newest) < newest
+            )
+            # Listing them all at every save would take time in the square of their number.
+            pause = len(self._left_by_pruning) // CHECKPOINTS_LISTED_PER_SAVE
+            self._next_sweep = (newest.generation, newest.serial + pause)
 
 
 def retained(newest_first: Sequence[Manifest], keep: int) -> set[CheckpointId]:

@@ -135,3 +135,19 @@ def test_pruning_clears_leftovers_and_touches_nothing_newer_or_foreign(run):
     assert [checkpoint.step for checkpoint in catalog.contents()] == [3, 10, 5]
     assert all(storage.read(key) == b"x" for key in stays)
     assert_same_bits(run.state(), saved)
+
+
+def test_many_permanent_checkpoints_are_not_all_listed_at_every_save(tmp_path, monkeypatch):
+    storage, listed = DirectoryStorage(tmp_path), []
+    catalog, real_list = Catalog(storage), storage.list
+    monkeypatch.setattr(storage, "list", lambda prefix: listed.extend(found := real_list(prefix)) or found)
+    facts = {"generation": 1, "time": 0, "best": {}, "validation": {}, "identity": {}, "objects": ()}
+    for step in range(1, 401):
+        manifest = Manifest(step=step, serial=step, permanent=step % 2 == 0, **facts).sealed()
+        storage.write(manifest.id.manifest_key, manifest.encode(), durable=False)
+        if step == 350:
+            storage.write(f"{CheckpointId(1, 349, 0).folder}/shard-00000.safetensors", b"left over")
+        catalog.prune(manifest.id, keep=3)
+
+    assert len(listed) < 400 * 15
+    assert [found.step for found in catalog.contents()] == [400, 399, *range(398, 0, -2)]
