@@ -1,5 +1,6 @@
 """What metrics cost a worker, in CPU time."""
 
+import contextlib
 import tempfile
 import time
 import timeit
@@ -31,6 +32,7 @@ def main() -> None:
     # The calls of a real run are caught, and then repeated.
     with (
         tempfile.TemporaryDirectory() as storage,
+        contextlib.redirect_stdout(None),
         mock.patch.object(Meter, "stepped", autospec=True, side_effect=Meter.stepped) as stepped,
         mock.patch.object(Readings, "start", autospec=True, side_effect=Readings.start) as started,
     ):

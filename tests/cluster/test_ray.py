@@ -1,6 +1,7 @@
 import json
 import sys
 
+import psutil
 import pytest
 
 from tests.cluster.testbeds import ray_network
@@ -72,10 +73,14 @@ def test_a_users_ray_script_trains_and_gets_the_metrics(cluster, site):
     assert reports[0]["validation/loss"] == site.status()["validation"]["loss"]
 
 
-def test_a_torchrun_script_is_scaled_and_saves_when_it_is_cancelled(site):
+def test_a_torchrun_script_gets_a_lost_node_back_is_scaled_and_saves_when_cancelled(site):
     site.write_script(IDLE_SCRIPT, nodes="1-2")
     site.submit()
     wait_until(lambda: "rank 0 of 2 is up" in site.logs(), "two nodes")
+    url = site.status()["url"]
+    (agent,) = (p for p in psutil.process_iter(["cmdline"]) if {url, "node1"} <= set(p.info["cmdline"] or ()))
+    agent.parent().kill()
+    wait_until(lambda: site.logs().count("rank 0 of 2 is up") > 1, "two nodes again")
     site.launcher("scale", site.spec, 1)
     wait_until(lambda: "rank 0 of 1 is up" in site.logs().rpartition("of 2 is up")[2], "one node")
     site.launcher("cancel", site.spec)
