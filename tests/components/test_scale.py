@@ -8,6 +8,7 @@ import sys
 import psutil
 import pytest
 
+from components.rendezvous.messages import Invitation
 from tests.support.runs import wait_until
 
 pytestmark = pytest.mark.services
@@ -56,9 +57,14 @@ def test_a_survivor_of_many_regroups_leaks_nothing(make_run):
     workers = run.wait_for_workers(4)
     survivor, agent = psutil.Process(min(workers)), run.agents()["node0"]
 
+    def survivor_coordinates():
+        port = run.folder.generation_claim(run.folder.latest_generation(), Invitation).port
+        return any(one.laddr.port == port and one.status == "LISTEN" for one in survivor.net_connections())
+
     def regroup(times):
+        """And on until the survivor is a plain member, since a coordinator holds its store as well."""
         nonlocal workers
-        for _ in range(times):
+        while (times := times - 1) >= 0 or survivor_coordinates():
             victim = min(workers - {survivor.pid})
             os.kill(victim, signal.SIGKILL)
             workers = run.wait_for_workers(4, without={victim})
@@ -72,9 +78,9 @@ def test_a_survivor_of_many_regroups_leaks_nothing(make_run):
     regroup(2)
     before, memory, processes = usage(), survivor.memory_info().rss, len(run.processes())
     regroup(15)
-    # The margin is a coordinator's share, which depends on who won the last claim.
+    # The first store that a process hosts leaves it with libuv's one signal pipe.
     wait_until(
-        lambda: all(now <= then + m for now, then, m in zip(usage(), before, (4, 16, 0, 0), strict=True)),
+        lambda: all(now <= then + m for now, then, m in zip(usage(), before, (0, 2, 0, 0), strict=True)),
         f"{before}",
     )
     assert survivor.memory_info().rss < 1.1 * memory
