@@ -5,7 +5,7 @@ import os
 import socket
 import sys
 
-NAMES = ("overhead", "metrics_cost", "throughput", "startup", "checkpoints", "growth", "recovery", "goodput")
+NAMES = ("goodput", "recovery", "overhead", "throughput", "startup", "growth", "metrics_cost", "checkpoints")
 
 if __name__ == "__main__":
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
