@@ -7,7 +7,6 @@ import uuid
 import pytest
 
 from components.network import own_addresses
-from components.rendezvous.messages import Invitation
 from launcher import submitting
 from launcher.schedulers.local import LocalScheduler
 from launcher.spec import load_spec
@@ -80,9 +79,7 @@ def test_a_cut_link_is_named_and_healed_and_the_weights_are_the_same(lan, make_r
     everyone = run.wait_for_workers(3)
 
     def coordinator():
-        return int(
-            run.folder.generation_claim(run.folder.latest_generation(), Invitation).coordinator.node.name[1]
-        )
+        return int(run.coordinating_node()[1])
 
     def others():
         return [node for node in NODES if node != coordinator()]

@@ -2,25 +2,19 @@
 
 import signal
 
-import psutil
 import pytest
 
-from components.rendezvous.messages import Invitation
 from tests.support.runs import assert_same_bits, signal_family
 
 VALIDATED = {"every": "10 steps", "best": [{"metric": "loss", "mode": "min"}]}
-
-
-def coordinator_of(run):
-    return run.folder.generation_claim(run.folder.latest_generation(), Invitation).coordinator.node.name
 
 
 def test_rank_0_and_the_coordinator_may_die_and_return(make_run):
     run = make_run(held=True, resources={"nodes": "2-3"}, validation=VALIDATED, train={"loader_workers": 1})
     run.start()
     run.wait_for_workers(3)
-    for pick in (coordinator_of, lambda run: run.events("group")[-1]["nodes"][0]):
-        dead = run.kill_node(pick(run))
+    for pick in (run.coordinating_node, lambda: run.events("group")[-1]["nodes"][0]):
+        dead = run.kill_node(pick())
         run.wait_for_workers(2, without=dead)
         run.wait_for_workers(3, without=dead)
         run.wait_for(lambda: run.events("group")[-1]["world_size"] == 3, "the group's event")
@@ -53,14 +47,14 @@ def test_a_worker_may_die_in_a_step_a_validation_a_save_and_a_regroup(make_run):
         args={"faults": faults},
         validation=VALIDATED,
         checkpoint={"permanent_every": "40 steps"},
-        recovery={"max_failures": 10},
+        recovery={"max_failures": 10, "heartbeat_timeout": "60s"},
     )
     run.start()
     run.wait_for_step(60)
-    workers = run.wait_for_workers(6)
-    # The second dies while the others regroup after the first.
+    # The second dies while the others wait for it in their regroup. Were it the coordinator, none would
+    # begin until its agent had killed it.
+    first, (second, *_) = run.coordinator_and_others(run.wait_for_workers(6))
     generation = run.folder.latest_generation()
-    first, second = (psutil.Process(pid) for pid in sorted(workers)[:2])
     second.suspend()
     first.kill()
     run.wait_for(lambda: run.folder.latest_generation() > generation, "a regroup")
@@ -69,13 +63,15 @@ def test_a_worker_may_die_in_a_step_a_validation_a_save_and_a_regroup(make_run):
     run.finish()
 
     assert run.faults_fired() == 5
+    assert "hang" not in [failure.kind for failure in run.folder.latest_submission().failures()]
     assert run.steps_lost() == 0
     calm = run.undisturbed(checkpoint=run.spec["checkpoint"])
     assert_same_bits(run.state(), calm.state())
     assert_same_bits(run.state("40"), calm.state("40"))
 
 
-def test_a_frozen_or_stuck_worker_is_replaced_and_named(make_run):
+@pytest.mark.parametrize("role", ["coordinator", "member"])
+def test_a_frozen_or_stuck_worker_is_replaced_and_named(make_run, role):
     run = make_run(
         held=True,
         resources={"workers": 3},
@@ -84,7 +80,8 @@ def test_a_frozen_or_stuck_worker_is_replaced_and_named(make_run):
     )
     run.start()
     run.wait_for_step(11)
-    frozen = psutil.Process(min(run.wait_for_workers(3)))
+    coordinator, (member, _) = run.coordinator_and_others(run.wait_for_workers(3))
+    frozen = coordinator if role == "coordinator" else member
     frozen.suspend()
     run.wait_for_workers(3, without={frozen.pid})
     run.finish()
@@ -118,7 +115,7 @@ def test_a_frozen_coordinator_is_dropped_and_rejoins_when_it_thaws(make_run):
     run = make_run(held=True, resources={"nodes": "2-3"}, recovery={"heartbeat_timeout": "2s"})
     run.start()
     everyone = run.wait_for_workers(3)
-    victim = coordinator_of(run)
+    victim = run.coordinating_node()
     agent = run.agents()[victim]
     frozen = signal_family(agent, signal.SIGSTOP)
     run.wait_for_workers(2, without={process.pid for process in frozen})

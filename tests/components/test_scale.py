@@ -8,7 +8,6 @@ import sys
 import psutil
 import pytest
 
-from components.rendezvous.messages import Invitation
 from tests.support.runs import wait_until
 
 pytestmark = pytest.mark.services
@@ -57,14 +56,10 @@ def test_a_survivor_of_many_regroups_leaks_nothing(make_run):
     workers = run.wait_for_workers(4)
     survivor, agent = psutil.Process(min(workers)), run.agents()["node0"]
 
-    def survivor_coordinates():
-        port = run.folder.generation_claim(run.folder.latest_generation(), Invitation).port
-        return any(one.laddr.port == port and one.status == "LISTEN" for one in survivor.net_connections())
-
     def regroup(times):
         """And on until the survivor is a plain member, since a coordinator holds its store as well."""
         nonlocal workers
-        while (times := times - 1) >= 0 or survivor_coordinates():
+        while (times := times - 1) >= 0 or survivor == run.coordinator_and_others(workers)[0]:
             victim = min(workers - {survivor.pid})
             os.kill(victim, signal.SIGKILL)
             workers = run.wait_for_workers(4, without={victim})

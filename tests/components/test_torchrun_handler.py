@@ -7,7 +7,6 @@ import psutil
 import pytest
 from torch.distributed.elastic.rendezvous import RendezvousParameters
 
-from components.rendezvous.messages import Invitation
 from components.torchrun_handler import RunFolderHandler
 from tests.support.runs import PATIENCE, signal_family, wait_until
 from tests.support.scripts import SCRIPT
@@ -32,8 +31,7 @@ def test_three_nodes_outlive_their_coordinator_and_take_in_a_new_node(make_run):
     nodes = {name: start_node(run, name, "2:3") for name in "abc"}
     first = run.wait_for_workers(3)
 
-    claim = run.folder.generation_claim(run.folder.latest_generation(), Invitation)
-    victim = nodes.pop(claim.coordinator.node.name)
+    victim = nodes.pop(run.coordinating_node())
     signal_family(psutil.Process(victim.pid), signal.SIGKILL)
     victim.wait()
     second = run.wait_for_workers(2, without=first)

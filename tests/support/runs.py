@@ -17,6 +17,7 @@ import psutil
 import pytest
 import yaml
 
+from components.rendezvous.messages import Invitation
 from launcher.runs import run_status
 from trainer.checkpoint.catalog import Catalog
 from trainer.run.folder import RunFolder
@@ -162,6 +163,12 @@ class Run:
     def history(self, kind="train"):
         return [row for row in read_history(self.folder.storage) if row["kind"] == kind]
 
+    def invitation(self):
+        return self.folder.generation_claim(self.folder.latest_generation(), Invitation)
+
+    def coordinating_node(self):
+        return self.invitation().coordinator.node.name
+
     def checkpoint_steps(self):
         return sorted(checkpoint.step for checkpoint in Catalog(self.folder.storage).committed())
 
@@ -273,6 +280,17 @@ class Run:
 
     def workers_of(self, node):
         return [worker for server in self.agents()[node].children() for worker in server.children()]
+
+    def coordinator_and_others(self, workers):
+        """Processes for those ids. Which one coordinates is a race, and so follows from no id or rank."""
+        port = self.invitation().port
+        processes = [psutil.Process(pid) for pid in sorted(workers)]
+        (coordinator,) = (
+            process
+            for process in processes
+            if any(one.laddr.port == port and one.status == "LISTEN" for one in process.net_connections())
+        )
+        return coordinator, [process for process in processes if process != coordinator]
 
     def kill_node(self, node):
         """Returns the ids of the processes that died."""
