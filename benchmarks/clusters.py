@@ -15,7 +15,7 @@ import yaml
 
 from benchmarks.harness import BIN, PEERS, ROOT
 from benchmarks.workloads import PACED_MICRO_BATCH, PACED_SAVE_EVERY
-from tests.support.object_stores import free_ports
+from tests.support.ports import reserved_port
 from tests.support.runs import signal_family, wait_until
 
 PEER_JOB = (sys.executable, "-m", "benchmarks.peer_jobs")
@@ -26,7 +26,7 @@ class Cluster:
         self.nodes, self.tuned, self.workers = nodes, tuned, workers
         self.fewest = max(1, nodes - 1)
         self._folder = tempfile.TemporaryDirectory(prefix="bench-", ignore_cleanup_errors=True)
-        self.home, (self.port,) = Path(self._folder.name), free_ports(1)
+        self.home, self.port = Path(self._folder.name), reserved_port()
         self.environment = os.environ | {
             "STEP_LOG": str(self.home / "steps"),
             "HOME": str(self.home),

@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import sys
 
-from tests.support.object_stores import free_ports
+from tests.support.ports import reserved_port
 from tests.support.runs import PATIENCE
 
 
@@ -14,7 +14,7 @@ def fit_on(workers, task, spec):
     context.set_forkserver_preload(["torch._dynamo", "trainer.standalone", __name__])
     shared = dict(os.environ) | {
         "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(free_ports(1)[0]),
+        "MASTER_PORT": str(reserved_port()),
         "GLOO_SOCKET_IFNAME": "lo",
         "WORLD_SIZE": str(workers),
         "LOCAL_WORLD_SIZE": str(workers),

@@ -8,14 +8,12 @@ import json
 import os
 import secrets
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -26,15 +24,9 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
 from tests.support.fault_proxy import FaultProxy
+from tests.support.ports import reserved_port
 
 REGION = "us-east-1"
-
-
-def free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        return [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
-        ]
 
 
 class ObjectStore(ABC):
@@ -42,7 +34,7 @@ class ObjectStore(ABC):
 
     def __init__(self) -> None:
         self.access_key, self.secret_key = "test-access-key", f"secret-{secrets.token_hex(12)}"
-        (self.port,) = free_ports(1)
+        self.port = reserved_port()
         self.endpoint = f"http://127.0.0.1:{self.port}"
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -155,7 +147,7 @@ class SeaweedFS(ObjectStore):
         (self.folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
         listeners = [f"{part}.port{kind}" for part in ("master", "volume", "filer") for kind in ("", ".grpc")]
         listeners.append("s3.port.grpc")
-        self._inner_ports = free_ports(len(listeners))
+        self._inner_ports = [reserved_port() for _ in listeners]
         return [
             _binary("weed", "seaweedfs"),
             "server",

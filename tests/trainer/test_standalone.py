@@ -8,14 +8,14 @@ import psutil
 import pytest
 
 from tests.support.groups import fit_on
-from tests.support.object_stores import free_ports
+from tests.support.ports import reserved_port
 from tests.support.tasks.probe import Probe
 
 
 def test_torchrun_trains_is_seen_by_the_launcher_and_saves_on_sigterm(make_run):
     run = make_run(held=True, steps=200)
     torchrun = [str(Path(sys.executable).with_name("torchrun")), "--nproc-per-node", "2"]
-    address = ["--master-addr", "127.0.0.1", "--master-port", str(free_ports(1)[0])]
+    address = ["--master-addr", "127.0.0.1", "--master-port", str(reserved_port())]
     run.spawn(
         [*torchrun, *address, "-m", "trainer", str(run.path)],
         env=run.environment() | {"GLOO_SOCKET_IFNAME": "lo"},

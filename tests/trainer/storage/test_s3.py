@@ -13,7 +13,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from tests.support.fault_proxy import Fault
-from tests.support.object_stores import free_ports
+from tests.support.ports import reserved_port
 from trainer.config.model import S3
 from trainer.errors import ConfigError
 from trainer.storage import StorageError, check_storage, open_storage
@@ -64,7 +64,7 @@ def test_transfers_make_no_copy_of_the_buffer(moto_bucket):
 
 def test_the_settings_choose_the_endpoint_and_the_profile(bare_bucket, aws_config, monkeypatch):
     aws_config.write_text("[profile lab]\naws_access_key_id = id\naws_secret_access_key = secret\n")
-    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_ports(1)[0]}")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{reserved_port()}")
     storage = open_storage(bare_bucket.url, S3(endpoint=bare_bucket.endpoint, profile="lab"))
     storage.write("key", b"x")
     assert storage.read("key") == b"x"
@@ -85,7 +85,7 @@ def test_the_check_explains_absent_credentials(bare_bucket):
 def test_the_check_explains_a_missing_bucket_profile_or_server(moto_bucket, monkeypatch):
     assert "the bucket does not exist" in refusal("s3://absent/runs")
     assert "profile 'absent' is not in" in refusal(moto_bucket.url, S3(profile="absent"))
-    address = f"127.0.0.1:{free_ports(1)[0]}"
+    address = f"127.0.0.1:{reserved_port()}"
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://user:hunter2@{address}")
     text = refusal(moto_bucket.url)
     assert f"cannot connect to http://{address}" in text
