@@ -18,7 +18,7 @@ from components.ray_train.worker import train_worker
 from trainer.config import Config
 from trainer.config.reader import config_from, read_config
 from trainer.errors import ConfigError
-from trainer.run.admission import abandoned_outcome
+from trainer.run.admission import conclude
 from trainer.run.folder import RunFolder, Submission
 from trainer.run.presence import present
 from trainer.run.records import Failure, Outcome
@@ -91,10 +91,7 @@ def fit(
             trainer.fit()
         except TrainingFailedError as error:
             failure = Failure(kind="lost", message=f"Ray Train gave up: {error}")
-    submission.end(abandoned_outcome(submission, failure))
-    outcome = submission.outcome()
-    assert outcome
-    return outcome
+    return conclude(submission, failure)
 
 
 def scaling(config: Config, resources: Mapping[str, float], resize_every: float) -> ScalingConfig:

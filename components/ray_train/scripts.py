@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 import subprocess
 import time
 from collections.abc import Mapping
@@ -14,7 +13,7 @@ from ray.exceptions import RayError, RayTaskError, RuntimeEnvSetupError, TaskCan
 from components import exit_codes
 from components.ray_train import secrets
 from components.ray_train.interface import use_rays_interface
-from trainer.run.admission import abandoned_outcome
+from trainer.run.admission import conclude
 from trainer.run.folder import Submission
 from trainer.run.records import Failure, Outcome
 from trainer.shadowing import PYTHON
@@ -44,13 +43,10 @@ def run_script(submission: Submission, per_worker: Mapping[str, float]) -> Outco
         ended, _ = ray.wait(list(tasks.values()), num_returns=len(tasks), timeout=0) if tasks else ([], [])
         for index in [index for index, task in tasks.items() if task in ended]:
             code, words = _ending(tasks.pop(index))
-            if code not in (exit_codes.OVER, exit_codes.LEFT):
+            if code == exit_codes.FAILED or exit_codes.has_crashed(code):
                 crashes, failure = crashes + 1, Failure(kind="lost", message=words)
             over |= code in (exit_codes.OVER, exit_codes.FAILED) or crashes > config.recovery.max_failures
-    submission.end(abandoned_outcome(submission, failure))
-    outcome = submission.outcome()
-    assert outcome
-    return outcome
+    return conclude(submission, failure)
 
 
 def task_options(per_worker: Mapping[str, float], workers: int) -> dict[str, Any]:
@@ -75,8 +71,6 @@ def _ending(task: Any) -> tuple[int, str]:
     except (RayTaskError, RuntimeEnvSetupError) as error:
         return 1, f"Ray cannot start a node: {error}"
     except RayError:
-        code = exit_codes.LEFT
-    if -code in (signal.SIGKILL, signal.SIGTERM, signal.SIGUSR1):
         code = exit_codes.LEFT
     return code, f"A node's agent exited with code {code}."
 

@@ -81,9 +81,9 @@ class Supervisor:
         if code in (exit_codes.OVER, exit_codes.FAILED):
             lost = Failure(kind="lost", message="A node ended the run, and could not record why.")
             self._end(*(("failed", lost) if code == exit_codes.FAILED else ("cancelled",)))
-        elif code in (exit_codes.LEFT, -signal.SIGTERM, -signal.SIGUSR1):
+        elif exit_codes.has_left(code):
             slot.left, slot.start_at = not slot.told, time.monotonic() + RETURN_SECONDS
-        elif code != -signal.SIGKILL:  # That one is the loss of a machine, which no budget counts.
+        elif exit_codes.has_crashed(code):
             slot.crashes += 1
             slot.start_at = time.monotonic() + budget.backoff_seconds(slot.crashes)
             if slot.crashes > self._submission.config.recovery.max_failures:

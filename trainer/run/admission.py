@@ -57,6 +57,14 @@ def admit(run: RunFolder, previous: Submission | None, record: Submitted) -> Sub
     return submission
 
 
+def conclude(submission: Submission, reason: Failure | None = None) -> Outcome:
+    """The outcome of a submission whose processes are gone: the one that they recorded, or else a new one."""
+    submission.end(abandoned_outcome(submission, reason))
+    outcome = submission.outcome()
+    assert outcome
+    return outcome
+
+
 def abandoned_outcome(submission: Submission, reason: Failure | None = None) -> Outcome:
     """What became of a submission whose processes are gone and left no outcome."""
     progress = submission.progress()

@@ -17,8 +17,6 @@ RETURN_SECONDS = 5.0
 STEADY_SECONDS = 600.0
 """An agent that has lived this long has its earlier crashes forgiven."""
 
-_LEFT = {exit_codes.LEFT} | {code for n in (signal.SIGTERM, signal.SIGUSR1) for code in (-n, 128 + n)}
-
 
 @dataclass
 class Step:
@@ -32,7 +30,7 @@ class Step:
 
     @property
     def left(self) -> bool:
-        return self.srun is None and self.code in _LEFT
+        return self.srun is None and exit_codes.has_left(self.code)
 
     def start_if_due(self, arguments: Sequence[str]) -> None:
         if self.srun or self.dismissed or time.monotonic() < self.start_at:
@@ -49,7 +47,7 @@ class Step:
         if self.srun is None or self.srun.poll() is None:
             return False
         now, self.code, self.srun = time.monotonic(), self.srun.returncode, None
-        if self.code not in _LEFT:
+        if not exit_codes.has_left(self.code):
             self.crashes = 1 if now - self.start_at > STEADY_SECONDS else self.crashes + 1
         self.start_at = now + max(RETURN_SECONDS, budget.backoff_seconds(self.crashes))
         return True
