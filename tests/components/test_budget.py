@@ -17,6 +17,11 @@ def crash(step, incident):
     return Failure(kind="exception", message=f"{step} {incident}", step=step, incident=incident)
 
 
+def append_to_task(run, code):
+    task = run.path.parent / "probe.py"
+    task.write_text(task.read_text() + textwrap.dedent(code))
+
+
 def test_workers_that_fail_together_count_once_and_real_progress_clears_the_count():
     together = [crash(5, "a"), crash(5, "a"), crash(5, "b")]
     assert streak(together) == [together[0], together[2]]
@@ -63,6 +68,15 @@ def test_a_non_finite_loss_is_never_retried(make_run):
 
 def test_too_long_below_the_minimum_ends_the_run_saved(make_run):
     run = make_run(held=True, resources={"nodes": 2}, recovery={"min_nodes_timeout": "2s"})
+    # The timeout holds at the start as well, so neither node may be ready long before the other.
+    append_to_task(
+        run,
+        f"""
+        Path({str(run.notes)!r}, f"loaded-{{os.getpid()}}").touch()
+        while len(list(Path({str(run.notes)!r}).glob("loaded-*"))) < 2:
+            time.sleep(0.01)
+        """,
+    )
     run.start()
     run.wait_for_workers(2)
     run.folder.latest_submission().request(nodes=1)
@@ -102,11 +116,6 @@ def test_a_start_below_the_minimum_says_so_and_does_not_hold_its_machines_for_ev
     assert "min_nodes_timeout" in done.stderr and run.faults_fired() == 1
 
 
-def append_to_task(run, code):
-    task = run.path.parent / "probe.py"
-    task.write_text(task.read_text() + textwrap.dedent(code))
-
-
 def test_a_replacement_that_cannot_start_does_not_end_a_run_that_is_training(make_run):
     run = make_run(held=True, resources={"workers": 2}, recovery={"max_failures": 1})
     append_to_task(run, f"\nif Path({str(run.notes / 'broken')!r}).exists():\n    import no_such_module\n")
@@ -136,6 +145,31 @@ def test_a_collective_that_always_fails_ends_the_run_with_the_backends_words(mak
         """,
     )
     assert "cannot communicate: the fabric is miswired" in run.submit(expect=1).stderr
+
+
+def test_collectives_that_always_time_out_end_the_run_although_no_worker_sees_an_error(make_run):
+    run = make_run(resources={"workers": 2}, recovery={"max_failures": 0})
+    # As with NCCL: a collective stays pending, and another thread ends the generation.
+    append_to_task(
+        run,
+        """
+        from types import SimpleNamespace
+
+        from components import process_group
+        from components.rendezvous.messages import Verdict
+
+        def connect(generation, *rest, real=process_group.connect):
+            def stall(*_):
+                generation.propose(Verdict(cause="lost", detail=process_group.NCCL_TIMED_OUT))
+                return SimpleNamespace(wait=lambda _: time.sleep(0.01))
+
+            torch.distributed.ProcessGroupGloo.allreduce = stall
+            return real(generation, *rest)
+
+        process_group.connect = connect
+        """,
+    )
+    assert "cannot communicate: an NCCL collective timed out" in run.submit(expect=1).stderr
 
 
 def test_a_task_may_use_a_process_pool(make_run):

@@ -255,6 +255,7 @@ class Run:
 
     def processes(self):
         found = []
+        psutil.process_iter.cache_clear()  # A cached process cannot be signalled once its id is reused.
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
                 if (
@@ -274,12 +275,19 @@ class Run:
                     "components.agent" in words
                     and "--name" in words
                     and words[words.index("components.agent") - 1] == "-m"
+                    # An agent's child looks like it, until its exec.
+                    and words != psutil.Process(process.ppid()).cmdline()
                 ):
                     agents[words[words.index("--name") + 1]] = process
         return agents
 
     def workers_of(self, node):
-        return [worker for server in self.agents()[node].children() for worker in server.children()]
+        """A worker leads a process group, unlike a program that the fork server's imports run."""
+        workers = []
+        for server in self.agents()[node].children():
+            with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
+                workers += [child for child in server.children() if os.getpgid(child.pid) == child.pid]
+        return workers
 
     def coordinator_and_others(self, workers):
         """Processes for those ids. Which one coordinates is a race, and so follows from no id or rank."""
