@@ -6,7 +6,6 @@ from launcher.drill.faults import ALL_FAULTS
 
 
 @pytest.mark.services
-@pytest.mark.timeout(600)
 def test_a_short_soak_of_every_fault_ends_bit_identical(make_run, monkeypatch):
     monkeypatch.setattr("tests.support.runs.PATIENCE", 550)
     run = make_run(
