@@ -80,6 +80,8 @@ def _warning_seconds(launch: Launch) -> int:
 
 
 def _container_setup(launch: Launch) -> list[str]:
+    if launch.spec.slurm.container == "apptainer":
+        return ["export APPTAINER_UNSQUASH=1  # SLURM's signals would end the process that mounts the image."]
     if launch.spec.slurm.container == "pyxis" and launch.spec.resources.gpus:
         return ["export NVIDIA_VISIBLE_DEVICES=all  # Without it, Enroot mounts neither GPUs nor driver."]
     return []
@@ -102,8 +104,10 @@ def _apptainer(launch: Launch, image: str) -> list[str]:
     gpus = ["--nv"] if launch.spec.resources.gpus else []
     # It mounts the home folder, whose ~/.local would mix its packages with the image's.
     options = [*gpus, "--env", "PYTHONNOUSERSITE=1", "--bind", _mounts(launch)]
-    source = image if image.startswith("/") or "://" in image else f"docker://{image}"
-    return ["apptainer", "exec", *options, source]
+    if image.startswith("/"):
+        # With its cache off, Apptainer takes a file that it has unpacked for a download, and deletes it.
+        return ["apptainer", "exec", *options, "--disable-cache=false", image]
+    return ["apptainer", "exec", *options, image if "://" in image else f"docker://{image}"]
 
 
 def _pyxis(launch: Launch, image: str) -> list[str]:

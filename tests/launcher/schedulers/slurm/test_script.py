@@ -106,6 +106,20 @@ def test_apptainer_runs_the_agent_in_the_image(tmp_path, monkeypatch):
     ]
 
 
+def test_apptainer_keeps_an_image_file_where_its_cache_is_off(tmp_path, monkeypatch):
+    arguments = srun_arguments(
+        launch_in(tmp_path, image="a.sif", slurm={"container": "apptainer"}), monkeypatch
+    )
+    assert arguments[arguments.index(f"{tmp_path}/a.sif") - 1] == "--disable-cache=false"
+
+
+@pytest.mark.parametrize(("setup", "unpacks"), [([], "1"), (["export APPTAINER_UNSQUASH=0"], "0")])
+def test_apptainer_unpacks_the_image_unless_the_setup_says_not_to(tmp_path, monkeypatch, setup, unpacks):
+    monkeypatch.setattr(script, "PYTHON", ("bash", "-c", "echo $APPTAINER_UNSQUASH"))
+    text = render_script(launch_in(tmp_path, slurm={"container": "apptainer", "setup": setup}))
+    assert subprocess.check_output(["bash"], input=text, text=True).strip() == unpacks
+
+
 @pytest.mark.parametrize(
     ("image", "given"),
     [
