@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 import uuid
 
 import pytest
@@ -84,25 +85,29 @@ def test_a_cut_link_is_named_and_healed_and_the_weights_are_the_same(lan, make_r
     def others():
         return [node for node in NODES if node != coordinator()]
 
+    def reports(since):
+        """By time and not by count, since a report of an earlier cut may be published late."""
+        return [event["message"] for event in run.events("unreachable") if event["time"] > since]
+
     # Both sides of each cut still reach the run's folder, so either could try to go on.
     for pick in (coordinator, lambda: others()[0]):
-        victim = pick()
+        victim, cut_at = pick(), time.time()
         ip(lan, f"link set port{victim} nomaster")
         run.wait_for_workers(2)
         run.wait_for(
-            lambda node=victim: any(e["message"].startswith(f"n{node} ") for e in run.events("unreachable")),
+            lambda node=victim, at=cut_at: any(report.startswith(f"n{node} ") for report in reports(at)),
             "its report",
         )
         ip(lan, f"link set port{victim} master switch")
         assert run.wait_for_workers(3) == everyone
 
     one, other = others()
-    reports = len(run.events("unreachable"))
+    cut_at = time.time()
     for here, there in ((one, other), (other, one)):
         ip(f"{lan}-{here}", f"route add blackhole 10.62.0.{there}")
     run.wait_for_workers(2)
-    (report, *_) = run.wait_for(lambda: run.events("unreachable")[reports:], "a report of the pair")
-    assert f"n{one} " in report["message"] and f"n{other} " in report["message"]
+    (report, *_) = run.wait_for(lambda: reports(cut_at), "a report of the pair")
+    assert f"n{one} " in report and f"n{other} " in report
     for here, there in ((one, other), (other, one)):
         ip(f"{lan}-{here}", f"route del blackhole 10.62.0.{there}")
     assert run.wait_for_workers(3) == everyone
