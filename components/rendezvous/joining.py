@@ -43,6 +43,9 @@ class Rendezvous:
                 while not current.ended.wait(0.05):
                     if giving_up() and (current.rank is None or current.unreachable):
                         return None
+                if self.member.since is not None and current.roster and current.rank is None:
+                    # Or it could be rank 0 again, and would report on a group that it has missed.
+                    self.member = self.member.replace(since=current.number + 1)
             self._current = current = patiently(self._next_generation, self._patience)
             while not current.decided.wait(0.05):
                 if current.given_up:

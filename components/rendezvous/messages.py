@@ -30,7 +30,7 @@ class Member(Record):
     id: str
     node: Node
     since: int | None = None
-    """The generation in which it first had the run's state."""
+    """The generation since which it has had the run's state and has not been left out of a group."""
 
 
 class Invitation(Claim):
@@ -91,7 +91,7 @@ def may_close(joined: Collection[Member], rules: Rules, quiet_seconds: float) ->
 
 
 def seat(joined: Iterable[Member], rules: Rules) -> Roster:
-    """Those who have had the state longest come first. Nodes beyond the maximum stay out, as spares."""
+    """Those who have trained longest come first. Nodes beyond the maximum stay out, as spares."""
     ordered = sorted(joined, key=lambda member: (member.since or math.inf, member.node.name, member.id))
     nodes = list(dict.fromkeys(member.node.id for member in ordered))[: rules.max_nodes]
     return Roster(members=tuple(member for member in ordered if member.node.id in nodes))

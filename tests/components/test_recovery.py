@@ -129,6 +129,35 @@ def test_a_frozen_coordinator_is_dropped_and_rejoins_when_it_thaws(make_run):
     run.assert_ended_as_if_undisturbed()
 
 
+def test_a_rank_0_that_returns_does_not_report_what_it_has_missed(make_run):
+    run = make_run(held=True, resources={"nodes": "1-2"}, recovery={"heartbeat_timeout": "2s"})
+
+    def group_of(size, after):
+        def found():
+            later = (group for group in run.events("group") if group["generation"] > after)
+            return next((group for group in later if group["world_size"] == size), None)
+
+        return run.wait_for(found, f"a group of {size}")
+
+    run.start()
+    run.wait_for_workers(2)
+    before = group_of(2, after=run.folder.latest_generation() - 1)
+    victim, survivor = before["nodes"]
+    signal_family(agent := run.agents()[victim], signal.SIGSTOP)
+    alone = group_of(1, after=before["generation"])
+    run.wait_for_workers(1)
+    reached = run.last_step()
+    signal_family(agent, signal.SIGCONT)
+    together = group_of(2, after=alone["generation"])
+    run.finish()
+
+    assert (together["cause"], together["nodes"]) == ("joined", [survivor, victim])
+    assert together["step"] >= reached
+    resumed = next(event for event in run.events("recovered") if event["time"] > together["time"])
+    assert resumed["time"] - resumed["seconds"] > alone["time"]
+    run.assert_ended_as_if_undisturbed()
+
+
 def test_scaling_a_notice_and_a_wait_below_the_minimum_cost_nothing(make_run):
     run = make_run(held=True, resources={"nodes": "2-3"}, recovery={"max_failures": 0})
     run.start()
