@@ -32,7 +32,7 @@ test-services: setup
 	$(BIN)/pytest -n 2 -m 'services and not cluster'
 
 test-cluster: setup
-	$(BIN)/pytest -n 2 --dist loadgroup -m cluster
+	$(BIN)/pytest -m cluster
 
 lint: setup
 	$(BIN)/ruff check .
