@@ -116,8 +116,10 @@ class Trainer:
                 votes = self._idle()
                 continue
             result = self._stepper.step(lambda: self._votes(self.state.step + 1))
-            votes = self._observe(result.votes)
+            votes = result.votes
+            self.reporter.observe(int(votes.unwritten_rows))
             self.reporter.stepped(result)
+            self._follow_save(votes)  # Last, since the group may break in it, and the step is done.
 
     def _over(self) -> bool:
         return self.state.step >= self.job.total_steps or self.state.board.stopped_early
@@ -222,15 +224,20 @@ class Trainer:
             save_timer_rang=saver.timer_rang,
             saving=saver.busy,
             save_overdue=saver.overdue,
+            save_error_changed=saver.error_changed,
             unwritten_rows=self.reporter.unwritten_count,
             held=self.hold(step),
         )
 
     def _poll(self) -> Votes:
         self._vitals.wait_for_others()
-        return self._observe(Votes(*self._group.sum(self._votes(self.state.step))))
-
-    def _observe(self, votes: Votes) -> Votes:
-        self._saver.observe(bool(votes.saving))
+        votes = Votes(*self._group.sum(self._votes(self.state.step)))
         self.reporter.observe(int(votes.unwritten_rows))
+        self._follow_save(votes)
         return votes
+
+    def _follow_save(self, votes: Votes) -> None:
+        if votes.save_error_changed:
+            self._vitals.wait_for_others()
+            self._saver.share_errors(self._group)
+        self._saver.observe(bool(votes.saving))

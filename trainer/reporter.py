@@ -145,7 +145,7 @@ class Reporter:
                 "stopped_early": state.board.stopped_early,
                 "checkpoint_step": saver.committed[0] if saver.committed_at else None,
                 "checkpoint_time": saver.committed_at,
-                "storage_error": str(saver.error) if isinstance(saver.error, StorageError) else None,
+                "storage_error": saver.storage_error,
                 "ledger": self.meter.ledger(),
             }
         )

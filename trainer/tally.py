@@ -18,6 +18,7 @@ class Votes(NamedTuple):
     save_timer_rang: float = 0
     saving: float = 0
     save_overdue: float = 0
+    save_error_changed: float = 0
     unwritten_rows: float = 0
     held: float = 0
 

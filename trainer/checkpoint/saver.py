@@ -21,9 +21,6 @@ from trainer.group import Group
 from trainer.state import Version
 from trainer.storage import StorageError
 
-_HEAD_START_SECONDS = 5.0
-"""A worker that knows the storage error gets to report it before one that only waits for its receipt."""
-
 
 @dataclass(frozen=True)
 class Snapshot:
@@ -49,6 +46,9 @@ class Saver:
         self._period = float(settings.every.amount) if settings.every.unit == "seconds" else math.inf
         self._last_snapshot = time.monotonic()
         self._waiting_since = math.inf
+        self._shared_error: str | None = None
+        self.storage_error: str | None = None
+        """What holds up the group's save, whichever worker met it."""
         self.in_flight: tuple[Manifest, Version] | None = None
         """What the group is saving, whether or not this worker has a share in it."""
         self.committed: Version = (0, -1)
@@ -70,8 +70,9 @@ class Saver:
         return time.monotonic() - self._waiting_since > self._settings.max_age / 2
 
     @property
-    def error(self) -> Exception | None:
-        return self._upload.error if self._upload else None
+    def error_changed(self) -> bool:
+        """Whether this worker has something new for `share_errors`."""
+        return self._own_storage_error() != self._shared_error
 
     def has(self, version: Version) -> bool:
         return version == (self.in_flight[1] if self.in_flight else self.committed)
@@ -103,6 +104,11 @@ class Saver:
         self._last_snapshot, self.owed = time.monotonic(), False
         self._start(group, draft, version, range(group.size))
 
+    def share_errors(self, group: Group) -> None:
+        """Any worker's upload may be held up alone, while another writes the status or gives up first."""
+        self._shared_error = self._own_storage_error()
+        self.storage_error = next(filter(None, group.gather(self._shared_error)), None)
+
     def observe(self, anyone_busy: bool) -> None:
         """Takes in a vote, and ends the run if saves have waited too long."""
         if self.in_flight is None:
@@ -112,13 +118,14 @@ class Saver:
             self.in_flight = self._snapshot = self._upload = None
             self._waiting_since = math.inf
             return
-        if self.error and not isinstance(self.error, StorageError):
-            raise self.error
+        error = self._upload.error if self._upload else None
+        if error and not isinstance(error, StorageError):
+            raise error
         waited = time.monotonic() - self._waiting_since
-        if waited > self._settings.max_age + (0 if self.error else _HEAD_START_SECONDS):
+        if waited > self._settings.max_age:
             raise CheckpointError(
                 f"No checkpoint could be written for {waited:.0f} s, which is past checkpoint.max_age: "
-                f"{self.error or 'the storage has not finished the upload'}"
+                f"{self.storage_error or 'the storage has not finished the upload'}"
             )
 
     def abandon(self) -> None:
@@ -139,6 +146,7 @@ class Saver:
         """Finishes an interrupted save from a whole snapshot if someone has one, else owes a new save."""
         self.abandon()
         self._serial, self._upload, self.in_flight = 0, None, None
+        self._shared_error = self.storage_error = None
         latest = max(standings, key=lambda standing: (standing["committed"], standing["committed_at"] or 0))
         if latest["committed"] > self.committed:
             self._waiting_since = math.inf
@@ -150,6 +158,10 @@ class Saver:
             self._snapshot = None
         if held and held[0] > self.committed:
             self._start(group, Manifest.model_validate_json(held[1]), held[0], holders)
+
+    def _own_storage_error(self) -> str | None:
+        error = self._upload.error if self._upload else None
+        return str(error) if isinstance(error, StorageError) else None
 
     def _start(self, group: Group, draft: Manifest, version: Version, uploaders: Sequence[int]) -> None:
         draft = draft.replace(generation=group.generation, serial=self._serial)

@@ -152,22 +152,52 @@ def test_steps_go_on_through_slow_downs_resets_and_stalls(make_run, proxied_buck
     run.change(env={"TRAINER_S3_TIMEOUT": "1", "AWS_MAX_ATTEMPTS": "1"})
     run.start()
     run.wait_for_step(6)
-    for fault in (Fault.SLOW_DOWN, Fault.RESET, Fault.STALL, Fault.LOSE_ANSWER):
-        errors = len(run.events("storage-error"))
+    faults = (Fault.SLOW_DOWN, Fault.RESET, Fault.STALL, Fault.LOSE_ANSWER)
+    for fault in faults:
         with fault_proxy.injecting(fault, method="PUT", path="checkpoints"):
-            run.wait_for(
-                lambda errors=errors: len(run.events("storage-error")) > errors, f"a report of {fault}"
-            )
+            fault_proxy.wait_until_fired(fault)
+            run.wait_for(lambda: run.status().storage_error, f"{fault} in the status")
             run.wait_for_step(run.last_step() + 3)
-            assert run.wait_for(lambda: run.status().storage_error, "the error in the status")
         healed_at = run.last_step()
         run.wait_for(
             lambda at=healed_at: max(run.checkpoint_steps(), default=0) >= at, f"a save after {fault}"
         )
+        run.wait_for(lambda: not run.status().storage_error, f"{fault} to leave the status")
     assert run.status().checkpoint_age is not None
     run.finish()
 
+    assert len({event["step"] for event in run.events("storage-error") if "step" in event}) >= len(faults)
     assert run.steps_lost() == 0
+    run.assert_ended_as_if_undisturbed()
+
+
+@services
+def test_the_status_names_any_workers_storage_error_for_as_long_as_it_lasts(
+    make_run, proxied_bucket, fault_proxy
+):
+    run = make_run(held=True, storage=proxied_bucket.url, resources={"nodes": "1-2"}, checkpoint=OFTEN)
+    run.change(env={"AWS_MAX_ATTEMPTS": "1"})
+    run.start()
+    pair = run.wait_for(
+        lambda: next((event["nodes"] for event in run.events("group") if event["world_size"] == 2), None),
+        "a group of two",
+    )
+
+    def shown():
+        return run.status().storage_error or ""
+
+    # Only rank 1 writes this object. Rank 0, which writes the status, merely waits for it.
+    fault_proxy.inject(Fault.SLOW_DOWN, method="PUT", path="receipt-1")
+    run.wait_for(lambda: "SlowDown" in shown(), "the error in the status")
+    fault_proxy.inject(Fault.FULL, method="PUT", path="receipt-1")
+    fault_proxy.clear(Fault.SLOW_DOWN)
+    run.wait_for(lambda: "the store is full" in shown(), "the changed error in the status")
+    assert "receipt-1" in run.launcher("status").stdout
+
+    run.kill_node(pair[1])
+    fault_proxy.clear()
+    run.wait_for(lambda: not shown(), "the error to go with its worker")
+    run.finish()
     run.assert_ended_as_if_undisturbed()
 
 
@@ -193,14 +223,17 @@ def test_steps_go_on_through_a_restart_of_the_server_with_new_credentials(
 
 
 @services
-def test_past_the_maximum_age_the_run_stops_and_names_the_error(make_run, proxied_bucket, fault_proxy):
+@pytest.mark.parametrize("refused", ["checkpoints", "receipt-1"], ids=["every worker", "rank 1 alone"])
+def test_past_the_maximum_age_the_run_stops_and_names_the_error(
+    make_run, proxied_bucket, fault_proxy, refused
+):
     run = make_run(
         held=True, storage=proxied_bucket.url, resources={"workers": 2}, checkpoint=OFTEN | {"max_age": "6s"}
     )
     run.change(env={"AWS_MAX_ATTEMPTS": "1"})
     run.start()
     run.wait_for(run.checkpoint_steps, "a checkpoint")
-    with fault_proxy.injecting(Fault.FULL, method="PUT", path="checkpoints"):
+    with fault_proxy.injecting(Fault.FULL, method="PUT", path=refused):
         assert run.process.wait(120) == 1
 
     status = run.status()
