@@ -1,9 +1,10 @@
 """The probe, in a run whose workers all die at one storage operation of a save."""
 
-import itertools
 import os
+import re
 import signal
 import threading
+from collections import Counter
 
 from tests.support.tasks.probe import Probe
 from trainer.storage.directory import DirectoryStorage
@@ -11,9 +12,11 @@ from trainer.storage.s3 import S3Storage
 
 
 class CrashingProbe(Probe):
-    def __init__(self, operation, **arguments):
+    """Dies at the first operation not in `spared`. They go by name, since the workers' order is chance."""
+
+    def __init__(self, spared, **arguments):
         super().__init__(**arguments)
-        self.operation = operation
+        self.spared, self.seen = spared, Counter()
         self.note("workers", os.getpid())
         for kind in (DirectoryStorage, S3Storage):
             for name in ("write", "create", "read", "list", "clear_unfinished"):
@@ -26,19 +29,14 @@ class CrashingProbe(Probe):
             saving = threading.current_thread().name in ("checkpoint-upload", "storage-transfer")
             # How often a receipt is polled for is chance, and a crash there is a crash before the next one.
             if saving and self.step and not (method.__name__ == "read" and "receipt" in subject):
-                self.count_operation(f"{method.__name__} {subject}")
+                self.crash_unless_spared(re.sub("[0-9a-f]{32}", "ID", f"{method.__name__} {subject}"))
             return method(storage, subject, *arguments, **options)
 
         return call
 
-    def count_operation(self, description):
-        for number in itertools.count():
-            try:
-                (self.notes / f"operation-{number}").touch(exist_ok=False)
-                break
-            except FileExistsError:
-                continue
-        if number == self.operation:
-            self.note("crashed", description)
+    def crash_unless_spared(self, operation):
+        self.seen[operation] += 1
+        if (name := f"{operation} #{self.seen[operation]}") not in self.spared:
+            self.note("crashed", name)
             for pid in sorted(map(int, (self.notes / "workers").read_text().split()), key=os.getpid().__eq__):
                 os.kill(pid, signal.SIGKILL)

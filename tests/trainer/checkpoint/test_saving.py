@@ -29,15 +29,15 @@ def test_a_crash_at_any_storage_operation_of_a_save_leaves_a_whole_checkpoint(ma
     place = {} if store == "directory" else {"storage": request.getfixturevalue(store).url}
     calm = make_run(steps=12, train=CONSTANT).undisturbed().state()
     crashes, resumed_from = [], set()
-    for operation in itertools.count():
-        run = make_run(steps=4, name=f"crash-{operation}", train=CONSTANT, checkpoint={"keep": 1}, **place)
+    for attempt in itertools.count():
+        run = make_run(steps=4, name=f"crash-{attempt}", train=CONSTANT, checkpoint={"keep": 1}, **place)
         run.fit()
         run.change(train={"duration": "8 steps"})
-        codes = fit_on(2, CrashingProbe, run.spec | {"args": run.spec["args"] | {"operation": operation}})
+        codes = fit_on(2, CrashingProbe, run.spec | {"args": run.spec["args"] | {"spared": crashes}})
         if codes == [0, 0]:
             break
         assert codes == [-signal.SIGKILL] * 2
-        crashes.append((run.notes / "crashed").read_text())
+        crashes += (run.notes / "crashed").read_text().splitlines()
 
         run.change(train={"duration": "12 steps"})
         run.fit()
