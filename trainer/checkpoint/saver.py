@@ -118,8 +118,7 @@ class Saver:
             self.in_flight = self._snapshot = self._upload = None
             self._waiting_since = math.inf
             return
-        error = self._upload.error if self._upload else None
-        if error and not isinstance(error, StorageError):
+        if (error := self._own_error) and not isinstance(error, StorageError):
             raise error
         waited = time.monotonic() - self._waiting_since
         if waited > self._settings.max_age:
@@ -159,8 +158,12 @@ class Saver:
         if held and held[0] > self.committed:
             self._start(group, Manifest.model_validate_json(held[1]), held[0], holders)
 
+    @property
+    def _own_error(self) -> Exception | None:
+        return self._upload.error if self._upload else None
+
     def _own_storage_error(self) -> str | None:
-        error = self._upload.error if self._upload else None
+        error = self._own_error
         return str(error) if isinstance(error, StorageError) else None
 
     def _start(self, group: Group, draft: Manifest, version: Version, uploaders: Sequence[int]) -> None:
