@@ -58,6 +58,7 @@ test-torch: $(OTHER_TORCHES:%=.tools/torch/%/installed)
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 
 .tools/peers: benchmarks/requirements.txt | setup

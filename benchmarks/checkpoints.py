@@ -16,17 +16,17 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 from benchmarks.harness import on_workers, ratio, report, scratch
 from tests.support.object_stores import MinIO
-from trainer.checkpoint.catalog import Catalog, Manifest
 from trainer.checkpoint.restore import read_state
 from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.upload import Destination
 from trainer.config.model import Checkpoint
-from trainer.group import Group
+from trainer.distributed.group import Group
+from trainer.process.status import WorkerStatus
+from trainer.run.catalog import Catalog, Manifest
 from trainer.run.folder import RunFolder
 from trainer.run.journal import EventLog
-from trainer.run.publisher import Publisher
 from trainer.storage import open_storage
-from trainer.vitals import Vitals
+from trainer.storage.publisher import Publisher
 
 ROUNDS = 5
 
@@ -51,7 +51,7 @@ def timed(action):
 def ours(url, mebibytes, rounds):
     group, state, run = join_group(), make_state(mebibytes), RunFolder(open_storage(url))
     catalog, before = Catalog(run.storage), psutil.Process().memory_info().rss
-    destination = Destination(run, catalog, EventLog(Publisher(run.storage)), 1, Vitals().dials)
+    destination = Destination(run, catalog, EventLog(Publisher(run.storage)), 1, WorkerStatus().counters)
     saver = Saver(destination, Checkpoint(), before_commit=lambda: None)
     facts = {
         "generation": 1,

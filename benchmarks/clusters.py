@@ -103,9 +103,9 @@ class Ours(Cluster):
         return self.home / "job" / "spec.yaml"
 
     def begin(self):
-        from launcher import submitting
-        from launcher.schedulers.local import LocalScheduler
-        from launcher.spec import load_spec
+        from launcher.runs import submitting
+        from launcher.schedulers.local.scheduler import LocalScheduler
+        from launcher.spec.model import load_spec
 
         class ByHand(LocalScheduler):
             def submit(_, launch, submission):

@@ -11,8 +11,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from trainer import Task, fit
-from trainer.metrics.meter import Meter
-from trainer.metrics.readings import Readings
+from trainer.reporting.metrics.readings import Readings
+from trainer.reporting.timing.meter import Meter
 
 
 class Tiny(Task):
@@ -40,4 +40,4 @@ def main() -> None:
         fit(Tiny, name="cost", storage=storage, train=train, metrics={"port": 0})
     (meter, result), (readings,) = stepped.call_args.args, started.call_args.args
     print(f"per step:    {microseconds(lambda: meter.stepped(result)):.1f} µs")
-    print(f"per reading: {microseconds(lambda: readings._dials.show(readings._take())):.0f} µs")
+    print(f"per reading: {microseconds(lambda: readings._counters.show(readings._take())):.0f} µs")

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from benchmarks.harness import on_workers, paired_ratio, report, scratch
 from benchmarks.tasks import Timed, per_step
 from benchmarks.workloads import CONV_ACCUMULATION, CONV_MICRO_BATCH, conv_data, conv_model
-from trainer.allocator import keep_freed_memory
+from trainer.devices.allocator import keep_freed_memory
 
 WORKERS, STEPS, ROUNDS = 2, 21, 11
 BATCH = WORKERS * CONV_ACCUMULATION * CONV_MICRO_BATCH

@@ -6,7 +6,7 @@ from typing import TextIO
 
 from trainer.config.credentials import secret_masker
 from trainer.run.journal import Journal
-from trainer.run.publisher import Publisher
+from trainer.storage.publisher import Publisher
 
 
 class NodeLog:

@@ -24,17 +24,16 @@ from torch.distributed.elastic.rendezvous import (
     RendezvousStoreInfo,
 )
 
-from components.network import Pulse, interface_of
-from components.process_group import own_address
 from components.rendezvous.generation import Generation
 from components.rendezvous.joining import Rendezvous
 from components.rendezvous.messages import Rules, Verdict
-from components.script.escort import GENERATION_VARIABLE
-from trainer import nccl_settings
+from components.rendezvous.network import LivenessServer, interface_of
+from components.script.wrapper import GENERATION_VARIABLE
 from trainer.config.model import Checkpoint, Recovery
-from trainer.run.folder import RunFolder
-from trainer.run.retry import patiently
+from trainer.distributed import nccl_settings
+from trainer.run.folder import RunFolder, open_submission
 from trainer.storage import MissingObject, StorageError, open_storage
+from trainer.storage.retry import retry_for
 
 BACKEND = "run-folder"
 _CLOSED_KEY = "closed"
@@ -47,8 +46,9 @@ _logger = logging.getLogger(__name__)
 class RunFolderHandler(RendezvousHandler):
     def __init__(self, parameters: RendezvousParameters) -> None:
         number, defaults = int(parameters.get("submission", 0)), Recovery()
-        if number:
-            self._run = RunFolder(open_storage(os.environ["LAUNCHER_RUN"]))
+        self._submission = open_submission(os.environ["LAUNCHER_RUN"], number) if number else None
+        if self._submission:
+            self._run = self._submission.run
         elif (storage := parameters.get("storage")) and parameters.run_id != "none":  # torchrun's default.
             self._run = RunFolder(open_storage(storage).child(parameters.run_id))
         else:
@@ -56,8 +56,7 @@ class RunFolderHandler(RendezvousHandler):
                 f"The {BACKEND} backend needs --rdzv-id NAME, and --rdzv-conf storage=DIRECTORY "
                 "or storage=s3://bucket/prefix"
             )
-        self._submission = patiently(lambda: self._run.submission(number), 60.0) if number else None
-        self._earlier_token = patiently(self._closing_token, 60.0)
+        self._earlier_token = retry_for(self._closing_token, 60.0)
         self._run_id = parameters.run_id
         self._rules = Rules(
             parameters.min_nodes,
@@ -67,14 +66,14 @@ class RunFolderHandler(RendezvousHandler):
         )
         if parameters.local_addr:
             os.environ["LAUNCHER_ADDRESS"] = socket.gethostbyname(parameters.local_addr)
-        self._pulse = Pulse(parameters.get("node", socket.gethostname()), workers=1)
-        self._pulse.living = frozenset([self._pulse.node.id])
+        self._liveness = LivenessServer(parameters.get("node", socket.gethostname()), workers=1)
+        self._liveness.living = frozenset([self._liveness.node.id])
         self._rendezvous = Rendezvous(
             self._run,
             number,
             self._rules,
-            member_id=self._pulse.node.id,
-            node=self._pulse.node,
+            member_id=self._liveness.node.id,
+            node=self._liveness.node,
             report=lambda _, message: _say(message),
             storage_patience=Checkpoint().max_age,
         )
@@ -131,7 +130,7 @@ class RunFolderHandler(RendezvousHandler):
             with contextlib.suppress(StorageError):
                 self._run.storage.write(_CLOSED_KEY, uuid.uuid4().hex.encode())
         self._closed = True
-        self._pulse.living = frozenset()
+        self._liveness.living = frozenset()
 
     def shutdown(self) -> bool:
         self.set_closed()
@@ -149,7 +148,7 @@ class RunFolderHandler(RendezvousHandler):
             if generation.rank is None:
                 generation.end()
             else:
-                generation.propose(Verdict(cause="left", gone=(self._pulse.node.id,)))
+                generation.propose(Verdict(cause="left", gone=(self._liveness.node.id,)))
         deadline = time.monotonic() + _SECONDS_TO_WIND_UP
         for thread in threading.enumerate():
             if thread.name.startswith(("generation-", "coordinator")):
@@ -178,7 +177,7 @@ class RunFolderHandler(RendezvousHandler):
 
 def _connect(generation: Generation) -> RendezvousInfo | None:
     """None if the generation ends first. A call to a frozen store never returns, hence the thread."""
-    roster, rank, address = generation.roster, generation.rank, own_address(generation)
+    roster, rank, address = generation.roster, generation.rank, generation.own_address()
     assert roster and rank is not None
     found: list[RendezvousInfo] = []
 

@@ -14,15 +14,16 @@ import threading
 import uuid
 from collections.abc import Iterator
 
-from components import exit_codes
-from components.agent import record_failure, run_node
+from components.agent.crashes import record_failure
+from components.agent.node import run_node
+from components.lifecycle import exit_codes
 from trainer.errors import ConfigError, FatalError
 from trainer.run import admission
 from trainer.run.folder import RunFolder, Submission, read_record
-from trainer.run.presence import RENEWAL_SECONDS, presence_of
+from trainer.run.liveness import RENEWAL_SECONDS, presence_of
 from trainer.run.records import Failure, Outcome, Submitted
-from trainer.run.retry import patiently
 from trainer.storage import StorageError, open_storage
+from trainer.storage.retry import retry_for
 
 NODES_FOLDER = "nodes"
 """In a submission's folder: a sign of life from each replica, which is all that `status` can go by."""
@@ -91,7 +92,7 @@ def main() -> int:
         os.environ.setdefault("LAUNCHER_ADDRESS", "127.0.0.1")
     try:
         run = RunFolder(open_storage(arguments.run))
-        submission = patiently(lambda: join(run, arguments.draft), 60.0)
+        submission = retry_for(lambda: join(run, arguments.draft), 60.0)
         with signs_of_life(submission):
             _require_secrets(submission, arguments.secret)
             nodes_on_host = submission.config.resources.nodes.max if on_one_host else 1

@@ -2,11 +2,12 @@
 
 import os
 import sys
+from importlib import import_module
 from pathlib import Path
 
 
 def _hide_shadowing_paths() -> None:
-    """The other half is `trainer.shadowing`, which cannot be imported safely before this has run."""
+    """The other half is `trainer.process.shadowing`, which cannot be imported safely before this has run."""
     ours = Path(__file__).resolve().parents[1]
     rivals = ("trainer.py", "trainer/__init__.py", "components.py", "components/__init__.py")
 
@@ -21,3 +22,4 @@ def _hide_shadowing_paths() -> None:
 
 
 _hide_shadowing_paths()
+import_module("trainer")  # It makes the module paths of earlier releases importable.

@@ -9,7 +9,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from trainer.nccl_settings import SHARING_A_GPU
+from trainer.distributed.nccl_settings import SHARING_A_GPU
 
 _AMD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 _DEVICES = Path("/dev")

@@ -11,13 +11,26 @@ from pydantic import BaseModel, WithJsonSchema
 from pydantic.fields import FieldInfo
 
 from launcher.cli import launcher
-from launcher.schema import json_schema
-from launcher.spec import Spec
+from launcher.spec.model import Spec
+from launcher.spec.schema import json_schema
 from trainer.config.section import as_section, expected_at
 
 _PACKAGE = Path(__file__).parent
 _DOCS = _PACKAGE.parent / "docs"
 _MARKER = "<!-- `python -m launcher.reference` writes everything below this line. -->"
+_FIRST_KEYS = (
+    "name",
+    "task",
+    "args",
+    "script",
+    "storage",
+    "s3",
+    "env",
+    "resources",
+    "train",
+    "validation",
+    "checkpoint",
+)
 _KINDS = {str: "text", int: "whole number", float: "number", bool: "true or false"}
 
 
@@ -52,7 +65,7 @@ def _tables(model: type[BaseModel], path: str) -> Iterator[str]:
         yield f"A single word stands for `{shorthand}`.\n"
     yield "| Key | Value | Default | Meaning |\n|---|---|---|---|"
     sections = {}
-    for name, field in model.model_fields.items():
+    for name, field in _in_reading_order(model):
         expected = expected_at(model, [name])
         kind, meaning = _unit(field) or _kind(expected), field.description or ""
         if section := as_section(expected) or as_section(expected_at(expected, [0])):
@@ -65,6 +78,11 @@ def _tables(model: type[BaseModel], path: str) -> Iterator[str]:
     yield ""
     for below, section in sections.items():
         yield from _tables(section, below)
+
+
+def _in_reading_order(model: type[BaseModel]) -> list[tuple[str, FieldInfo]]:
+    first = _FIRST_KEYS if issubclass(model, Spec) else ()
+    return [(name, model.model_fields[name]) for name in dict.fromkeys([*first, *model.model_fields])]
 
 
 def _unit(field: FieldInfo) -> str | None:

@@ -13,7 +13,7 @@ from typing import List, Optional
 
 from torchx import specs
 
-from launcher import torchx_app
+from launcher.runs import torchx_app
 from trainer.errors import ConfigError, FatalError
 from trainer.storage import StorageError
 

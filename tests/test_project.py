@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from launcher.spec import load_spec
+from launcher.spec.model import load_spec
 
 ROOT = Path(__file__).parents[1]
 

@@ -6,13 +6,17 @@ Names load on first use, so that `trainer.config`, `trainer.storage` and `traine
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from trainer import moved
+
 if TYPE_CHECKING:
-    from trainer.standalone import fit
+    from trainer.standalone.fitting import fit
     from trainer.task import Source, Task
 
 __all__ = ["Source", "Task", "fit"]
 
-_HOMES = {"Source": "trainer.task", "Task": "trainer.task", "fit": "trainer.standalone"}
+_HOMES = {"Source": "trainer.task", "Task": "trainer.task", "fit": "trainer.standalone.fitting"}
+
+moved.install()
 
 
 def __getattr__(name: str) -> Any:

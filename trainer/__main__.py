@@ -5,10 +5,9 @@ import os
 import sys
 from pathlib import Path
 
-from trainer.config.reader import read_config
-from trainer.errors import ConfigError, FatalError
-from trainer.group import GroupBroken
-from trainer.standalone import run_standalone
+from trainer.config.reading.reader import read_config
+from trainer.errors import ConfigError, FatalError, GroupBroken
+from trainer.standalone.fitting import run_standalone
 from trainer.storage import StorageError
 
 

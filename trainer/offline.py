@@ -7,21 +7,21 @@ from pathlib import Path
 
 import torch
 
-from trainer.checkpoint.catalog import Catalog, Manifest
 from trainer.checkpoint.restore import read_state
-from trainer.checkpoint.weights import export
+from trainer.checkpoint.weights import export, load_weights
 from trainer.config import Config
+from trainer.devices.runtime import set_up_process
+from trainer.distributed.group import Group
 from trainer.errors import ConfigError, FatalError
-from trainer.group import Group
-from trainer.job import Job
-from trainer.loading import build_task
+from trainer.process.loading import build_task
+from trainer.process.status import WorkerStatus
+from trainer.run.catalog import Catalog, Manifest
 from trainer.run.identity import refuse_changes
 from trainer.run.journal import finite_or_none
-from trainer.runtime import set_up_process
-from trainer.state import load_task_state, load_weights, shapes_of
 from trainer.storage import StorageError, open_storage
-from trainer.validation import validate
-from trainer.vitals import Vitals
+from trainer.training.state import load_task_state, shapes_of
+from trainer.training.validation import validate
+from trainer.training.workload import Workload
 
 
 def evaluate(config: Config, catalog: Catalog, manifest: Manifest) -> dict[str, float]:
@@ -30,19 +30,19 @@ def evaluate(config: Config, catalog: Catalog, manifest: Manifest) -> dict[str, 
     resources = config.resources.model_copy(update={"gpus": gpus})
     config = config.model_copy(update={"resources": resources})
     runtime = set_up_process(config, local_rank=0, workers_on_host=1)
-    job = Job(build_task(config), config, runtime)
+    workload = Workload(build_task(config), config, runtime)
     try:
-        if not job.val_sources:
+        if not workload.val_sources:
             raise ConfigError("The task has no val_data to evaluate on.")
         saved = read_state(catalog, manifest)
-        refuse_changes(shapes_of(saved["model"]), shapes_of(job.task.model.state_dict()))
-        load_weights(job.task.model, saved["model"])
-        load_task_state(job.task, saved["task"])
-        validated = validate(job, Group(device=runtime.device), Vitals())
+        refuse_changes(shapes_of(saved["model"]), shapes_of(workload.task.model.state_dict()))
+        load_weights(workload.task.model, saved["model"])
+        load_task_state(workload.task, saved["task"])
+        validated = validate(workload, Group(device=runtime.device), WorkerStatus())
         assert validated
         return validated.scores
     finally:
-        job.loader.close()
+        workload.loader.close()
 
 
 def main() -> int:

@@ -18,7 +18,7 @@ from benchmarks.gpu.models import Workload
 from benchmarks.harness import PEERS, scratch
 from launcher.gpus import visible_gpus
 from trainer.checkpoint.saver import Saver
-from trainer.shadowing import PYTHON
+from trainer.process.shadowing import PYTHON
 
 DRILL_BATCH = 48
 

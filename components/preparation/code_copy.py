@@ -6,8 +6,8 @@ from pathlib import Path
 
 from trainer.run.code import fetch, unpack
 from trainer.run.records import FrozenCode
-from trainer.run.retry import patiently
 from trainer.storage import Storage
+from trainer.storage.retry import retry_for
 
 _LINKED_PARENTS = 2
 _MOST_LINKS_IN_A_PARENT = 1000
@@ -22,7 +22,7 @@ class CodeCopy:
         self.entry = self._twin(code.entry) if code.entry else None
         root = self._twin(code.root)
         self.home.mkdir(parents=True)
-        unpack(patiently(lambda: fetch(storage, code.digest), 60.0), root)
+        unpack(retry_for(lambda: fetch(storage, code.digest), 60.0), root)
         self._root = root
         self._top_files = [path.name for path in self.home.iterdir() if path.is_file()]
         for folder in [Path(found) for found, _, _ in os.walk(root)]:

@@ -7,18 +7,18 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from components.preparation import setup_commands
 from components.preparation.code_copy import CodeCopy
 from components.preparation.scratch import scratch_folder
 from components.preparation.versions import check_version
-from trainer.checkpoint.catalog import Catalog
-from trainer.config.tasks import split_task
+from trainer.config.model import S3, Config
+from trainer.config.values import is_url
 from trainer.errors import ConfigError, FatalError
+from trainer.run.catalog import Catalog
 from trainer.run.code import PATH_VARIABLE
 from trainer.run.folder import Submission
-from trainer.run.retry import patiently
+from trainer.storage.retry import retry_for
 
 
 @dataclass(frozen=True)
@@ -57,11 +57,12 @@ def prepare(
                 f"Cannot unpack the code on {socket.gethostname()}: {error}. "
                 "Set TMPDIR to a writable folder with room."
             ) from error
-        spec = _with_frozen_entry(record.spec, copy)
         # This node's way to the store is in its environment. The submitter's may not work from here.
-        spec = spec | {"s3": {"profile": os.environ.get("TRAINER_S3_PROFILE")}}
-        if training:
-            spec = _with_reachable_weights(spec, submission, copy)
+        config = submission.config.model_copy(update={"s3": S3.inherited()})
+        if copy and copy.entry:
+            config = config.with_entry(copy.entry)
+        if training and isinstance(config, Config):
+            config = _with_reachable_weights(config, submission, copy)
         _enter(record.workdir, copy)
         python = sys.executable
         if commands := record.spec.get("setup"):
@@ -69,7 +70,9 @@ def prepare(
             for command in commands:
                 setup_commands.run_command(command, log, stopping)
             setup_commands.import_from_overlay(scratch / "venv")
-        yield Prepared(Submission(submission.run, record.replace(spec=spec)), python, scratch)
+        yield Prepared(
+            Submission(submission.run, record.replace(spec=record.spec | config.stored())), python, scratch
+        )
 
 
 def _enter(workdir: str, copy: CodeCopy | None) -> None:
@@ -89,24 +92,14 @@ def _enter(workdir: str, copy: CodeCopy | None) -> None:
         os.chdir(copy.home)
 
 
-def _with_frozen_entry(spec: dict[str, Any], copy: CodeCopy | None) -> dict[str, Any]:
-    if not (copy and copy.entry):
-        return spec
-    if spec.get("script"):
-        return spec | {"script": [str(copy.entry), *spec["script"][1:]]}
-    return spec | {"task": f"{copy.entry}:{split_task(spec['task'])[1]}"}
-
-
-def _with_reachable_weights(
-    spec: dict[str, Any], submission: Submission, copy: CodeCopy | None
-) -> dict[str, Any]:
-    weights = spec.get("train", {}).get("init_from")
-    if not weights or weights.startswith("s3://") or os.access(weights, os.R_OK):
-        return spec
+def _with_reachable_weights(config: Config, submission: Submission, copy: CodeCopy | None) -> Config:
+    weights = config.train.init_from
+    if not weights or is_url(weights) or os.access(weights, os.R_OK):
+        return config
     if frozen := copy and copy.find(weights):
-        return spec | {"train": spec["train"] | {"init_from": str(frozen)}}
-    if patiently(Catalog(submission.run.storage).newest, 60.0):  # A resume does not read it.
-        return spec
+        return config.model_copy(update={"train": config.train.model_copy(update={"init_from": str(frozen)})})
+    if retry_for(Catalog(submission.run.storage).newest, 60.0):  # A resume does not read it.
+        return config
     raise ConfigError(
         f"train.init_from is {weights}, which {socket.gethostname()} cannot see. Put it in a bucket and give "
         "its s3:// URL, mount it at that path on every node, or keep it beside the spec and out of "

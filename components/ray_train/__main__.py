@@ -9,17 +9,17 @@ from pathlib import Path
 
 import ray
 
-from components import exit_codes
+from components.lifecycle import exit_codes
 from components.preparation import check_version
 from components.ray_train import OUTPUT_VARIABLE
 from components.ray_train.driver import fit, worker_resources
 from components.ray_train.scripts import run_script
 from components.ray_train.secrets import unpack_into_environment
+from trainer.config.script import ScriptConfig
 from trainer.errors import FatalError
-from trainer.run.folder import RunFolder, Submission
-from trainer.run.presence import present
-from trainer.run.retry import patiently
-from trainer.storage import StorageError, open_storage
+from trainer.run.folder import Submission, open_submission
+from trainer.run.liveness import present
+from trainer.storage import StorageError
 
 
 def start_own_ray(submission: Submission) -> None:
@@ -43,17 +43,14 @@ def main() -> int:
     unpack_into_environment()
     output = os.environ.get(OUTPUT_VARIABLE, "")
     try:
-        run = RunFolder(open_storage(arguments.run))
-        submission = patiently(lambda: run.submission(arguments.submission), 60.0)
-        if submission is None:
-            raise FatalError(f"{run.url} has no submission {arguments.submission}. Can Ray see that storage?")
+        submission = open_submission(arguments.run, arguments.submission)
         check_version(submission)
         settings = submission.record.spec["ray"]
         with contextlib.ExitStack() as stack:
             if arguments.own_ray:
                 stack.enter_context(present(submission, output=output))
                 start_own_ray(submission)
-            if submission.record.spec.get("script"):
+            if isinstance(submission.config, ScriptConfig):
                 outcome = run_script(submission, worker_resources(submission.config) | settings["resources"])
             else:
                 outcome = fit(submission, settings["resources"], settings["resize_every"])

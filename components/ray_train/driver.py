@@ -12,19 +12,19 @@ from typing import Any
 from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError, UserCallback
 from ray.train.torch import TorchTrainer
 
-from components.agent import WORKER_DEFAULTS
 from components.ray_train import secrets
 from components.ray_train.restarts import FailureBudget, SavingTorchConfig
 from components.ray_train.worker import train_worker
-from trainer.config import Config
-from trainer.config.reader import config_from, read_config
+from components.worker.environment import WORKER_DEFAULTS
+from trainer.config import model
+from trainer.config.reading.reader import config_from, read_config
+from trainer.distributed.nccl_settings import WATCHDOG_OFF
 from trainer.errors import ConfigError
-from trainer.nccl_settings import WATCHDOG_OFF
 from trainer.run.admission import AUTO_ON_A_CLUSTER, conclude
 from trainer.run.folder import RunFolder, Submission
-from trainer.run.presence import present
+from trainer.run.liveness import present
 from trainer.run.records import Failure, Outcome
-from trainer.standalone import admit_standalone
+from trainer.standalone.admission import admit_standalone
 from trainer.storage import open_storage
 
 
@@ -100,7 +100,7 @@ def fit(
     return conclude(submission, failure)
 
 
-def scaling(config: Config, resources: Mapping[str, float], resize_every: float) -> ScalingConfig:
+def scaling(config: model.RunConfig, resources: Mapping[str, float], resize_every: float) -> ScalingConfig:
     """Ray places workers, not nodes, so the range of nodes becomes one of workers."""
     fewest, most = (
         config.resources.nodes.min * config.resources.workers_per_node,
@@ -114,7 +114,7 @@ def scaling(config: Config, resources: Mapping[str, float], resize_every: float)
     )
 
 
-def worker_resources(config: Config) -> dict[str, float]:
+def worker_resources(config: model.RunConfig) -> dict[str, float]:
     node, workers = config.resources, config.resources.workers_per_node
     cpus = (node.cpus or workers) / workers
     shares = {

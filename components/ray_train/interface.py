@@ -4,7 +4,7 @@ import os
 
 import ray
 
-from components.network import interface_of
+from components.rendezvous.network import interface_of
 
 
 def use_rays_interface() -> None:

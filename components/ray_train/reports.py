@@ -11,7 +11,7 @@ from typing import Any
 
 import ray.train
 
-from trainer.group import Group
+from trainer.distributed.group import Group
 from trainer.run.records import Progress
 
 _PERIOD_SECONDS = 1.0

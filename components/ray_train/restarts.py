@@ -13,13 +13,13 @@ from ray.train import UserCallback
 from ray.train.torch import TorchConfig
 from ray.train.torch.config import _TorchBackend
 
-from components import budget
+from components.lifecycle import budget
 from components.ray_train import secrets, worker
 from components.ray_train.interface import use_rays_interface
 from trainer.errors import FatalError
-from trainer.run.folder import RunFolder, Submission
+from trainer.run.folder import Submission, open_submission
 from trainer.run.records import Failure, Outcome
-from trainer.storage import StorageError, open_storage
+from trainer.storage import StorageError
 
 _ANSWER_SECONDS = 10.0
 
@@ -72,8 +72,7 @@ class FailureBudget(UserCallback):
         os.environ.update(self._environment)
         secrets.unpack_into_environment()
         with contextlib.suppress(StorageError):
-            submission = RunFolder(open_storage(self._run_url)).submission(self._number)
-            assert submission
+            submission = open_submission(self._run_url, self._number, patience=0)
             if not any(getattr(_cause(error), "preempted", False) for error in worker_exceptions.values()):
                 self._charge(submission, worker_exceptions)
             if outcome := submission.outcome():

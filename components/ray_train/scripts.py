@@ -11,13 +11,14 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError, RuntimeEnvSetupError, TaskCancelledError
 
-from components import exit_codes
+from components.lifecycle import exit_codes
+from components.lifecycle.restarts import Restarts
 from components.ray_train import secrets
 from components.ray_train.interface import use_rays_interface
+from trainer.process.shadowing import PYTHON
 from trainer.run.admission import conclude
 from trainer.run.folder import Submission
 from trainer.run.records import Failure, Outcome
-from trainer.shadowing import PYTHON
 from trainer.storage import StorageError
 
 TICK_SECONDS = 1.0
@@ -30,7 +31,8 @@ def run_script(submission: Submission, per_worker: Mapping[str, float]) -> Outco
     threads = max(1, int(per_worker["CPU"]))
     agent = ray.remote(_run_agent).options(**options)
     tasks: dict[int, Any] = {}
-    wanted, crashes, failure = config.resources.nodes.max, 0, None
+    restarts = [Restarts(config.recovery.max_failures) for _ in range(config.resources.nodes.max)]
+    wanted, failure = config.resources.nodes.max, None
     over = False
     while tasks or not over:
         with contextlib.suppress(StorageError):
@@ -38,15 +40,17 @@ def run_script(submission: Submission, per_worker: Mapping[str, float]) -> Outco
         for index in range(config.resources.nodes.max):
             if index in tasks and (over or index >= wanted):
                 ray.cancel(tasks[index])
-            elif index not in tasks and not over and index < wanted:
+            elif index not in tasks and not over and index < wanted and restarts[index].due:
+                restarts[index].started()
                 tasks[index] = agent.remote(submission.run.url, submission.number, f"node{index}", threads)
         time.sleep(TICK_SECONDS)
         ended, _ = ray.wait(list(tasks.values()), num_returns=len(tasks), timeout=0) if tasks else ([], [])
         for index in [index for index, task in tasks.items() if task in ended]:
             code, words = _ending(tasks.pop(index))
+            restarts[index].exited(code)
             if code == exit_codes.FAILED or exit_codes.has_crashed(code):
-                crashes, failure = crashes + 1, Failure(kind="lost", message=words)
-            over |= code in (exit_codes.OVER, exit_codes.FAILED) or crashes > config.recovery.max_failures
+                failure = Failure(kind="lost", message=words)
+            over |= code in (exit_codes.OVER, exit_codes.FAILED) or restarts[index].exhausted
     return conclude(submission, failure)
 
 

@@ -16,17 +16,16 @@ from components.node_log import NodeLog
 from components.preparation import prepare
 from components.ray_train import secrets
 from components.ray_train.reports import Reports
-from trainer.errors import FatalError
-from trainer.failures import describe_failure, locate
-from trainer.group import Group, GroupBroken
-from trainer.loop import Trainer
-from trainer.run.folder import RunFolder, Submission
-from trainer.run.publisher import Publisher
+from trainer.distributed.engine_group import engine_group
+from trainer.distributed.group import Group
+from trainer.errors import FatalError, GroupBroken
+from trainer.loop.trainer import Trainer
+from trainer.process.failures import describe_failure, locate
+from trainer.process.status import Stop, WorkerStatus
+from trainer.run.folder import Submission, open_submission
 from trainer.run.records import Failure, Outcome
-from trainer.run.retry import patiently
-from trainer.standalone import engine_group, train_in_group
-from trainer.storage import open_storage
-from trainer.vitals import Stop, Vitals
+from trainer.standalone.training import train_in_group
+from trainer.storage.publisher import Publisher
 
 State = Literal["training", "done", "out"]
 """`out` is a worker that its peers must not wait for: it has failed, or has yet to begin."""
@@ -35,7 +34,7 @@ State = Literal["training", "done", "out"]
 class Worker:
     def __init__(self) -> None:
         self.state: State = "out"
-        self.vitals, self.group = Vitals(), Group()
+        self.status, self.group = WorkerStatus(), Group()
         self._reports = Reports()
 
     def run(self, submission: Submission) -> None:
@@ -43,38 +42,38 @@ class Worker:
             with _logged(submission), contextlib.ExitStack() as stack:
                 try:
                     submission = stack.enter_context(prepare(submission)).submission
-                    self.group, runtime = stack.enter_context(engine_group(submission.config))
+                    self.group, runtime = stack.enter_context(engine_group(submission.task_config))
                 except FatalError as error:
-                    submission.end(Outcome(state="failed", error=describe_failure(error, self.vitals)))
+                    submission.end(Outcome(state="failed", error=describe_failure(error, self.status)))
                     raise
-                self.vitals.expect(submission.config.recovery.slow_timeout)
+                self.status.expect(submission.config.recovery.slow_timeout)
                 threading.Thread(target=self._watch_for_hangs, args=(submission,), daemon=True).start()
                 outcome = train_in_group(submission, self.group, runtime, on_ready=self._attach)
-                self.vitals.wait_for_others()
+                self.status.wait_for_others()
                 if outcome.state != "preempted":
                     self._reports.finish(self.group)
             self.state = "done"
         except BaseException:
-            self.vitals.wait_for_others()
+            self.status.wait_for_others()
             self.state = "out"
             raise
 
-    def _attach(self, trainer: Trainer, vitals: Vitals) -> None:
-        vitals.wait_for_others()
-        self.vitals, self.state = vitals, "training"
-        self._reports.start(trainer.reporter.progress)
+    def _attach(self, trainer: Trainer, status: WorkerStatus) -> None:
+        status.wait_for_others()
+        self.status, self.state = status, "training"
+        self._reports.start(trainer.reporter.progress.now)
 
     def _watch_for_hangs(self, submission: Submission) -> None:
         beat, since = None, 0.0
         while True:
             time.sleep(1.0)
-            vitals = self.vitals
-            if beat != (id(vitals), vitals.beat):
-                beat, since = (id(vitals), vitals.beat), time.monotonic()
-            elif time.monotonic() - since > vitals.allowance:
-                message = f"The worker made no progress for {vitals.allowance:g} s"
+            status = self.status
+            if beat != (id(status), status.beat):
+                beat, since = (id(status), status.beat), time.monotonic()
+            elif time.monotonic() - since > status.allowance:
+                message = f"The worker made no progress for {status.allowance:g} s"
                 try:
-                    submission.add_failure(locate(Failure(kind="hang", message=message), vitals))
+                    submission.add_failure(locate(Failure(kind="hang", message=message), status))
                 finally:
                     os._exit(1)
 
@@ -85,10 +84,7 @@ _worker = Worker()
 
 def train_worker(run_url: str, number: int) -> None:
     secrets.unpack_into_environment()
-    run = RunFolder(open_storage(run_url))
-    submission = patiently(lambda: run.submission(number), 60.0)
-    if submission is None:
-        raise FatalError(f"{socket.gethostname()} sees no submission {number} in {run_url}. Is it shared?")
+    submission = open_submission(run_url, number)
     if submission.outcome() is None:
         _worker.run(submission)
 
@@ -98,7 +94,7 @@ def wind_up(broken: bool) -> State:
     if broken:
         _worker.group.broken.set()
     else:
-        _worker.vitals.ask_to_stop(Stop.LEAVE)
+        _worker.status.ask_to_stop(Stop.LEAVE)
     return _worker.state
 
 
@@ -117,7 +113,7 @@ def _logged(submission: Submission) -> Iterator[None]:
         write(str(error))
         raise
     except Exception as error:
-        failure = describe_failure(error, Vitals())
+        failure = describe_failure(error, WorkerStatus())
         write(failure.traceback or failure.message)
         raise
     finally:

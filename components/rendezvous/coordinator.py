@@ -5,7 +5,7 @@ import socket
 import threading
 import time
 
-from torch.distributed import TCPStore
+from torch.distributed import Store
 
 from components.rendezvous.generation import Generation
 from components.rendezvous.lease import LeaseKeeper
@@ -29,15 +29,11 @@ class Coordinator:
         self._generation, self._context = generation, generation.context
         self._size: int | None = None
         self._reported_nodes = 0
-        address, port = self._context.node.addresses[0], listener.getsockname()[1]
-        # A socket of our own, since the store's would listen on every interface.
-        store = TCPStore(
-            address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
+        store = self._context.network.host_store(self._context.node, listener)
         threading.Thread(target=self._serve, args=(store,), name="coordinator", daemon=True).start()
         threading.Thread(target=self._renew_lease, name="lease", daemon=True).start()
 
-    def _serve(self, store: TCPStore) -> None:
+    def _serve(self, store: Store) -> None:
         generation = self._generation
         if joined := self._await_members(store):
             roster = seat(joined, self._context.rules)
@@ -47,7 +43,7 @@ class Coordinator:
         store.compare_set("verdict", "", generation.verdict.model_dump_json())
         time.sleep(_LINGER_SECONDS)
 
-    def _await_members(self, store: TCPStore) -> list[Member] | None:
+    def _await_members(self, store: Store) -> list[Member] | None:
         invitation, rules = self._generation.invitation, self._context.rules
         missing = {member.id: member for member in invitation.expected}
         joined: list[Member] = []

@@ -10,11 +10,9 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from datetime import timedelta
 
-from torch.distributed import TCPStore
+from torch.distributed import Store
 
-from components.network import Network, Node
 from components.rendezvous.lease import ask_for_lease
 from components.rendezvous.messages import (
     MISSES,
@@ -28,10 +26,10 @@ from components.rendezvous.messages import (
     parse_members,
     sign,
 )
+from components.rendezvous.network import Node
+from components.rendezvous.transport import Transport
 from trainer.run.folder import DamagedRecord, RunFolder
 from trainer.storage import StorageError
-
-_FOREVER = timedelta(days=20)  # About the most that fits the store's 32-bit milliseconds.
 
 
 @dataclass
@@ -41,7 +39,7 @@ class Context:
     run: RunFolder
     rules: Rules
     node: Node
-    network: Network
+    network: Transport
     report: Callable[[str, str], None]
     """Takes an event's kind and message."""
     last_size: int = 0
@@ -67,15 +65,21 @@ class Generation:
         self._in_background(self._watch_coordinator)
         self._in_background(self._attend)
 
-    def connect(self) -> TCPStore:
+    def connect(self, prefix: str = "") -> Store:
         """A connection of its own for the caller, since a waiting call blocks all others on one."""
         route = self.context.network.route(self._coordinator.node)
         if route is None or self.ended.is_set():
             raise RuntimeError("the coordinator is gone")
-        timeout = timedelta(seconds=self.context.rules.heartbeat_timeout)
-        store = TCPStore(route[0], self.invitation.port, timeout=timeout, wait_for_workers=False)
-        store.set_timeout(_FOREVER)
-        return store
+        timeout = self.context.rules.heartbeat_timeout
+        return self.context.network.connect_store(route[0], self.invitation.port, timeout, prefix)
+
+    def own_address(self) -> str:
+        """This node's address on the way to another node of the group."""
+        assert self.roster
+        own, network = self.context.node, self.context.network
+        others = [node for node in self.roster.nodes.values() if node.addresses != own.addresses]
+        route = network.route(others[0]) if others and len(own.addresses) > 1 else None
+        return route[1] if route and route[1] in own.addresses else own.addresses[0]
 
     def propose(self, verdict: Verdict) -> None:
         """Ends the generation through its store. So a member that is cut off cannot end it for the rest."""

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 
-from components.network import Network, Node, listen
 from components.rendezvous.coordinator import Coordinator
 from components.rendezvous.generation import Context, Generation
 from components.rendezvous.messages import Invitation, Member, Rules
+from components.rendezvous.network import Node
+from components.rendezvous.transport import Transport
 from trainer.errors import FatalError
 from trainer.run.folder import RunFolder
-from trainer.run.retry import patiently
+from trainer.storage.retry import retry_for
 
 
 class Rendezvous:
@@ -22,9 +23,10 @@ class Rendezvous:
         node: Node,
         report: Callable[[str, str], None],
         storage_patience: float,
+        transport: Transport | None = None,
     ) -> None:
         self._submission, self._patience = submission, storage_patience
-        self.context = Context(run, rules, node, Network(rules.probe_seconds), report)
+        self.context = Context(run, rules, node, transport or Transport(rules.probe_seconds), report)
         self.member = Member(id=member_id, node=node)
         self._current: Generation | None = None
         """The last one that this member took part in or waited outside of."""
@@ -46,7 +48,7 @@ class Rendezvous:
                 if self.member.since is not None and current.roster and current.rank is None:
                     # Or it could be rank 0 again, and would report on a group that it has missed.
                     self.member = self.member.replace(since=current.number + 1)
-            self._current = current = patiently(self._next_generation, self._patience)
+            self._current = current = retry_for(self._next_generation, self._patience)
             while not current.decided.wait(0.05):
                 if current.given_up:
                     raise FatalError(current.given_up)
@@ -81,7 +83,7 @@ class Rendezvous:
             expected = {
                 member.id: member for member in (*known, *over.verdict.joining) if member.id not in gone
             }
-        with listen(self.member.node.addresses) as listener:
+        with self.context.network.listen(self.member.node) as listener:
             invitation = Invitation(
                 submission=self._submission,
                 coordinator=self.member,
@@ -89,7 +91,7 @@ class Rendezvous:
                 expected=tuple((expected | {self.member.id: self.member}).values()),
                 barred=gone,
             )
-            if not patiently(lambda: self.context.run.claim_generation(number, invitation), self._patience):
+            if not retry_for(lambda: self.context.run.claim_generation(number, invitation), self._patience):
                 return None
             generation = Generation(self.context, number, invitation, self.member)
             Coordinator(generation, listener)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from components.network import Node
+from components.rendezvous.network import Node
 from trainer.run.records import Claim, Record
 
 MISSES = 5

@@ -5,15 +5,15 @@ import signal
 import time
 from collections.abc import Callable
 
-from components import budget
+from components.lifecycle import budget
 from components.preparation import Prepared
 from components.script.diagnosis import follows_from_a_lost_peer
 from components.script.status import ScriptStatus
 from components.script.torchrun import Ended, Place, Torchrun
-from trainer.run.publisher import Publisher
+from trainer.process.status import Stop
 from trainer.run.records import Failure
 from trainer.storage import StorageError
-from trainer.vitals import Stop
+from trainer.storage.publisher import Publisher
 
 TICK_SECONDS = 0.05
 MOST_ECHOES = 5

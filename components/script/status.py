@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 from components.script.torchrun import Ended, Place
 from trainer.errors import FatalError
+from trainer.process.status import Stop
 from trainer.run.folder import Submission
 from trainer.run.journal import EventLog
-from trainer.run.publisher import Publisher
 from trainer.run.records import Activity, Outcome, Progress
 from trainer.storage import StorageError
-from trainer.vitals import Stop
+from trainer.storage.publisher import Publisher
 
 PERIOD_SECONDS = 1.0
 

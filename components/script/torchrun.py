@@ -18,10 +18,11 @@ from pathlib import Path
 
 import psutil
 
+from components.lifecycle.oom import oom_kills
 from components.preparation import Prepared
-from components.script import escort
+from components.script import wrapper
 from components.script.diagnosis import diagnose
-from components.worker_process import oom_kills
+from trainer.config.script import ScriptConfig
 from trainer.run.code import PATH_VARIABLE
 from trainer.run.records import Failure
 
@@ -31,7 +32,7 @@ _HANDLER_SAYS = "run-folder: "
 
 @dataclass(frozen=True)
 class Place:
-    """A worker's place in one group. The escort reports it at the start."""
+    """A worker's place in one group. The wrapper reports it at the start."""
 
     generation: int
     rank: int
@@ -115,7 +116,7 @@ class Torchrun:
         place, earlier_kills = None, 0
         with open(pipe, "rb") as stream:
             for line in stream:
-                output, _, report = line.partition(escort.MARK)
+                output, _, report = line.partition(wrapper.MARK)
                 if output:
                     # Of a progress bar, what a terminal would be left showing.
                     lines.append(output.decode(errors="replace").rstrip("\r\n").rpartition("\r")[2])
@@ -152,16 +153,17 @@ def _command(ready: Prepared, name: str, folder: Path) -> list[str]:
         f"--rdzv-conf={','.join(f'{key}={value}' for key, value in settings.items())}",
         "--max-restarts=0",
         f"--log-dir={folder}",
-        *("--no-python", ready.python, "-I", escort.__file__),
+        *("--no-python", ready.python, "-I", wrapper.__file__),
     ]
 
 
 def _environment(ready: Prepared, nodes_on_host: int, restarts: int, folder: Path) -> dict[str, str]:
     config = ready.submission.config
+    assert isinstance(config, ScriptConfig)
     import_path = (os.environ.get(name) for name in (PATH_VARIABLE, "LAUNCHER_USER_PATH", "PYTHONPATH"))
     orders = {
         "pipes": str(folder),
-        "command": [ready.python, "-u", *ready.submission.record.spec["script"]],
+        "command": [ready.python, "-u", *config.script],
         "environment": {
             "PYTHONPATH": os.pathsep.join(filter(None, import_path)),
             "TORCHELASTIC_RESTART_COUNT": str(restarts),
@@ -171,7 +173,7 @@ def _environment(ready: Prepared, nodes_on_host: int, restarts: int, folder: Pat
     return {
         **({"OMP_NUM_THREADS": "1"} if nodes_on_host > 1 else {}),  # As torchrun does for several workers.
         **os.environ,
-        escort.ORDERS_VARIABLE: json.dumps(orders),
+        wrapper.ORDERS_VARIABLE: json.dumps(orders),
         "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
         "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(math.ceil(config.recovery.grace_period)),
         # Ranks then need no exchange through the store, where a silent node would hold up the others.

@@ -2,9 +2,9 @@
 
 import click
 
-from launcher import submitting
 from launcher.commands.observe import run_argument
-from launcher.runs import find_submission, run_status
+from launcher.runs import submitting
+from launcher.runs.status import find_submission, run_status
 from launcher.schedulers import find_scheduler
 from trainer.errors import ConfigError
 

@@ -7,12 +7,15 @@ from pathlib import Path
 
 import click
 
-from launcher import display, gpu_checkup, submitting
+from launcher.commands import gpu_checkup
 from launcher.commands.start import set_option
 from launcher.gpus import torch_version, visible_gpus
+from launcher.runs import submitting
 from launcher.schedulers import find_scheduler
 from launcher.schedulers.base import Finding
-from launcher.spec import Spec, load_spec
+from launcher.spec.model import Spec, load_spec
+from launcher.views import display
+from trainer.config.values import is_url
 from trainer.errors import ConfigError, FatalError
 from trainer.storage import StorageError, check_storage, open_storage
 
@@ -50,7 +53,7 @@ def doctor_command(spec_path: Path | None, name: str, overrides: tuple[str, ...]
 
 def _check_storage(spec: Spec) -> Iterator[Finding]:
     # A bucket's rights may go by prefix. A folder would be made by trying it, and look like a run.
-    url = spec.run_url if "://" in spec.storage or Path(spec.run_url).is_dir() else spec.storage
+    url = spec.run_url if is_url(spec.storage) or Path(spec.run_url).is_dir() else spec.storage
     check_storage(open_storage(url, spec.s3))
     yield Finding("ok", f"{url} can be written, read and listed, and has conditional writes.")
 

@@ -9,9 +9,9 @@ import click
 
 from launcher.commands.observe import json_option
 from launcher.commands.start import set_option, spec_argument
-from launcher.drill.faults import ALL_FAULTS, COMMON_FAULTS, Blow
+from launcher.drill.faults import ALL_FAULTS, COMMON_FAULTS, FaultResult
 from launcher.drill.rehearsal import Findings, choose_faults, drill, gpus_for
-from launcher.spec import load_spec
+from launcher.spec.model import load_spec
 
 
 @click.command("drill")
@@ -54,7 +54,7 @@ def drill_command(
         flush=True,
     )
 
-    def tell(blow: Blow) -> None:
+    def tell(blow: FaultResult) -> None:
         victim = "" if blow.rank is None else f" (rank {blow.rank})"
         cost = f"next step after {blow.pause:.2f} s, {blow.steps_lost} steps lost"
         print(f"  step {blow.step:>3}  {blow.fault + victim:<24}{cost}", file=stream, flush=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from launcher.commands.observe import run_argument
-from launcher.runs import find_run, find_submission
+from launcher.runs.status import find_run, find_submission
 from trainer.errors import ConfigError
 from trainer.storage import open_storage
 
@@ -22,7 +22,7 @@ from trainer.storage import open_storage
 )
 def report_command(run: str, output: Path | None) -> None:
     """Writes one self-contained HTML page about a run, live or over."""
-    from launcher.report.page import render_report
+    from launcher.views.report.page import render_report
 
     submission = find_submission(run)
     page, output = render_report(submission), output or Path(f"{submission.run.name}-report.html")
@@ -45,8 +45,8 @@ def monitor_command(locations: tuple[str, ...], port: int, address: str) -> None
 
     It serves HTTP service discovery for each storage location, or a spec's. Default: runs/ here.
     """
-    from launcher.discovery import discovery_server, target_groups
-    from trainer.metrics.server import host_and_port
+    from launcher.runs.discovery import discovery_server, target_groups
+    from trainer.reporting.metrics.server import host_and_port
 
     urls = [find_run(one).url.rpartition("/")[0] if Path(one).is_file() else one for one in locations]
     storages = [open_storage(url).impatient() for url in urls or ["runs"]]

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import click
 
-from launcher import display
-from launcher.runs import RunStatus, find_run, find_submission, run_status
+from launcher.runs.status import RunStatus, find_run, find_submission, run_status
 from launcher.schedulers import find_scheduler
-from launcher.waiting import follow, print_lines
+from launcher.views import display
+from launcher.views.waiting import follow, print_lines
 from trainer.errors import FatalError
 from trainer.run.folder import RunFolder
 from trainer.run.journal import Follower
@@ -31,7 +31,7 @@ def status_command(run: str, as_json: bool, watching: bool) -> None:
     if watching:
         if as_json:
             raise click.UsageError("--watch cannot go with --json.")
-        from launcher.watching import watch
+        from launcher.views.watching import watch
 
         with contextlib.suppress(KeyboardInterrupt):
             watch(find_submission(run))

@@ -11,11 +11,11 @@ from typing import Any
 
 import click
 
-from launcher import display
 from launcher.commands.observe import json_option, run_argument
-from launcher.runs import find_submission
-from launcher.spec import load_spec
-from trainer.checkpoint.catalog import Catalog, CheckpointId, Damaged
+from launcher.runs.status import find_submission
+from launcher.spec.model import load_spec
+from launcher.views import display
+from trainer.run.catalog import Catalog, CheckpointId, Damaged
 from trainer.run.folder import Submission
 from trainer.storage.parallel import parallel_map
 
@@ -57,7 +57,9 @@ def evaluate_command(run: str, checkpoint: str, as_json: bool) -> None:
     record, secrets = submission.record, {}
     if Path(run).is_file():
         spec = load_spec(Path(run))
-        train = submission.config.train.model_copy(update={"precision": spec.train.precision})
+        train = spec.train and submission.task_config.train.model_copy(
+            update={"precision": spec.train.precision}
+        )
         stored, secrets = spec.model_copy(update={"train": train}).stored(), spec.secrets()
         record = record.replace(spec=stored, workdir=str(Path(run).parent.resolve()), code=None)
     os.environ.update({"PYTHONHASHSEED": "0"} | os.environ | secrets)

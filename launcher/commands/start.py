@@ -6,11 +6,12 @@ from pathlib import Path
 
 import click
 
-from launcher import display, submitting
+from launcher.runs import submitting
 from launcher.schedulers import find_scheduler
-from launcher.spec import load_spec
-from launcher.starter import write_starter
-from launcher.waiting import wait_for
+from launcher.spec.model import load_spec
+from launcher.spec.starter import write_starter
+from launcher.views import display
+from launcher.views.waiting import wait_for
 
 spec_argument = click.argument("spec_path", metavar="SPEC", type=click.Path(path_type=Path))
 set_option = click.option(

@@ -10,8 +10,8 @@ from typing import TypeVar
 
 import psutil
 
-from components.drill_notes import DrillNotes, Note
-from launcher.runs import run_status
+from components.worker.drill_notes import DrillNotes, Note
+from launcher.runs.status import run_status
 from trainer.errors import FatalError
 from trainer.run.folder import Submission
 
@@ -22,7 +22,7 @@ ALL_FAULTS = (*COMMON_FAULTS, "kill-two", "freeze-node", "freeze-worker", "kill-
 
 
 @dataclass(frozen=True)
-class Blow:
+class FaultResult:
     fault: str
     rank: int | None
     step: int
@@ -35,12 +35,12 @@ class Blow:
     """These three are the most of any worker, once the group was whole again."""
 
 
-class Striker:
+class FaultInjector:
     def __init__(self, submission: Submission, notes: DrillNotes, seed: int) -> None:
         self._submission, self._notes, self._random = submission, notes, random.Random(seed)
         self._nodes = submission.config.resources.nodes.max
 
-    def strike(self, fault: str, at_step: int) -> Blow:
+    def inject(self, fault: str, at_step: int) -> FaultResult:
         """Lets the run go to that step, and hits it during the next."""
         self._notes.allow(at_step)
         self._wait(lambda: self._furthest() >= at_step)
@@ -70,7 +70,7 @@ class Striker:
         completed = max(
             (n.step for n in self._steps() if n.generation <= generation and n.pid in unhurt), default=0
         )
-        return Blow(
+        return FaultResult(
             fault=fault,
             rank=None if fault == "kill-all" else members[0].rank,
             step=furthest,

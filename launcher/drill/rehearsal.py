@@ -11,17 +11,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from components import drill_notes
-from launcher import submitting
-from launcher.drill.faults import Blow, Striker
-from launcher.runs import RunStatus
-from launcher.schedulers.local import LocalScheduler
-from launcher.spec import Spec
-from launcher.waiting import follow
+from components.worker import drill_notes
+from launcher.drill.faults import FaultInjector, FaultResult
+from launcher.runs import submitting
+from launcher.runs.status import RunStatus
+from launcher.schedulers.local.scheduler import LocalScheduler
+from launcher.spec.model import Spec
+from launcher.views.waiting import follow
 from trainer.errors import ConfigError, FatalError
+from trainer.process.shadowing import PYTHON
 from trainer.run.folder import Submission
 from trainer.run.journal import Follower
-from trainer.shadowing import PYTHON
 
 STEPS_PER_FAULT = 6
 VALIDATION_SAMPLES = 64
@@ -31,7 +31,7 @@ VALIDATION_SAMPLES = 64
 class Findings:
     steps: int
     bitwise: bool
-    blows: list[Blow]
+    blows: list[FaultResult]
     identical: bool
     largest_difference: float
     device: str | None = None
@@ -57,7 +57,13 @@ def gpus_for(spec: Spec, nodes: int) -> list[str]:
 
 
 def drill(
-    spec: Spec, workdir: Path, faults: Sequence[str], *, nodes: int, seed: int, tell: Callable[[Blow], None]
+    spec: Spec,
+    workdir: Path,
+    faults: Sequence[str],
+    *,
+    nodes: int,
+    seed: int,
+    tell: Callable[[FaultResult], None],
 ) -> Findings:
     steps, gpus = STEPS_PER_FAULT * (len(faults) + 1), gpus_for(spec, nodes)
     with tempfile.TemporaryDirectory(prefix="launcher-drill-", ignore_cleanup_errors=True) as scratch:
@@ -70,9 +76,9 @@ def drill(
         notes.allow(0)
         disturbed = values | {"name": "disturbed", "env": values["env"] | {drill_notes.VARIABLE: scratch}}
         submission, scheduler = _start(disturbed, workdir, gpus)
-        striker, blows = Striker(submission, notes, seed), []
+        injector, blows = FaultInjector(submission, notes, seed), []
         for number, fault in enumerate(faults, start=1):
-            blows.append(striker.strike(fault, at_step=number * STEPS_PER_FAULT))
+            blows.append(injector.inject(fault, at_step=number * STEPS_PER_FAULT))
             tell(blows[-1])
         notes.allow(steps + 1)
         urls = (reference.url, _finish(submission, scheduler).url)
@@ -84,7 +90,7 @@ def drill(
 def _shortened(spec: Spec, steps: int, nodes: int) -> dict[str, Any]:
     """A few steps on nodes of one worker, with warm-up, validations and saves among them."""
     values, train = spec.stored(), spec.train
-    if values.get("script"):
+    if train is None:
         raise ConfigError("A drill needs a task. A script has none of the promises that it checks.")
     per_worker = math.ceil(train.batch_size / max(nodes, spec.resources.most_workers))
     values["env"] = dict(spec.env)
@@ -108,8 +114,8 @@ def _shortened(spec: Spec, steps: int, nodes: int) -> dict[str, Any]:
 
 def _start(values: dict[str, Any], workdir: Path, gpus: Sequence[str]) -> tuple[Submission, LocalScheduler]:
     """Attached, so the run's processes end with this one."""
-    scheduler = LocalScheduler(gpus)
-    submission = submitting.submit(Spec.model_validate(values), workdir, "local", scheduler, attached=True)
+    scheduler, spec = LocalScheduler(gpus), Spec.for_keys(values).model_validate(values)
+    submission = submitting.submit(spec, workdir, "local", scheduler, attached=True)
     assert submission
     return submission, scheduler
 

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from launcher.freezing.ignore_rules import IgnoreRules
 from launcher.freezing.selection import Selection, may_hold_secrets
-from launcher.spec import Spec
+from launcher.spec.model import Spec
+from trainer.config.values import is_url
 from trainer.errors import ConfigError
 from trainer.run.code import digest_of
 from trainer.run.records import FrozenCode
@@ -33,7 +34,7 @@ def freeze(spec: Spec, workdir: Path, *, nodes_see_workdir: bool) -> Frozen:
     home, limit = workdir.resolve(), spec.code.max_size
     entry = _real_entry(spec.entry_file, home)
     folders = [home, *([entry.parent] if entry and not entry.is_relative_to(home) else [])]
-    storage = None if "://" in spec.storage else Path(spec.storage).resolve()
+    storage = None if is_url(spec.storage) else Path(spec.storage).resolve()
     selection = Selection(storage, IgnoreRules().with_patterns(home, spec.code.ignore))
     note = None
     files = _within(limit, selection, folders)

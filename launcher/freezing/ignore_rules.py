@@ -8,6 +8,8 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
+from trainer.text import decode
+
 
 @dataclass(frozen=True)
 class _Rule:
@@ -48,8 +50,7 @@ class IgnoreRules:
             data = (folder / name).read_bytes()
         except OSError:
             return self
-        encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        return self.with_patterns(folder, data.decode(encoding, "replace").splitlines())
+        return self.with_patterns(folder, decode(data, errors="replace").splitlines())
 
     def with_patterns(self, folder: Path, lines: Iterable[str]) -> "IgnoreRules":
         rules, prefix = list(self.rules), f"{str(folder).rstrip('/')}/"

@@ -9,7 +9,8 @@ from pathlib import Path
 import yaml
 
 from launcher.freezing.ignore_rules import IgnoreRules
-from launcher.spec import Spec
+from launcher.spec.model import Spec
+from launcher.spec.plugins import installed_schedulers
 
 _NEVER = re.compile(
     r"""
@@ -97,4 +98,8 @@ def _is_spec(data: bytes) -> bool:
     if not isinstance(document, yaml.MappingNode):
         return False
     keys = {key.value for key, _ in document.value if isinstance(key, yaml.ScalarNode)}
-    return "name" in keys and bool(keys & {"task", "script"}) and keys <= Spec.model_fields.keys()
+    return (
+        "name" in keys
+        and bool(keys & {"task", "script"})
+        and keys <= Spec.model_fields.keys() | installed_schedulers().names
+    )

@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import cast
 
 from launcher.schedulers.base import Scheduler
+from launcher.spec.plugins import installed_schedulers
 from trainer.errors import ConfigError
 
-ENTRY_POINT_GROUP = "elastic_launcher.schedulers"
 BUILT_IN = {
-    "local": "launcher.schedulers.local:LocalScheduler",
+    "local": "launcher.schedulers.local.scheduler:LocalScheduler",
     "docker": "launcher.schedulers.docker.scheduler:DockerScheduler",
     "kubernetes": "launcher.schedulers.kubernetes.scheduler:KubernetesScheduler",
     "slurm": "launcher.schedulers.slurm.scheduler:SlurmScheduler",
@@ -24,9 +24,7 @@ def find_scheduler(name: str) -> Scheduler:
     if reference := (BUILT_IN | _NOT_FOR_SUBMIT).get(name):
         module, _, kind = reference.partition(":")
         return cast(Scheduler, getattr(import_module(module), kind)())
-    from importlib.metadata import entry_points
-
-    installed = entry_points(group=ENTRY_POINT_GROUP)
+    installed = installed_schedulers()
     if name not in installed.names:
         raise ConfigError(
             f"There is no scheduler '{name}'. There are: {', '.join([*BUILT_IN, *installed.names])}."

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from launcher.spec import Spec
+from launcher.spec.model import Spec
+from trainer.config.section import Section
 from trainer.errors import ConfigError
 from trainer.run.folder import Submission
+from trainer.run.liveness import JobState as JobState
 
 
 @dataclass(frozen=True)
@@ -34,16 +36,6 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class JobState:
-    alive: bool
-    """Whether it is queued or running, or will be again without anyone's help."""
-    reason: str | None = None
-    """Why nodes are not running or why they ended, in the scheduler's words."""
-    cancelled: bool = False
-    """Whether it was cancelled through the scheduler itself, with no node running to record that."""
-
-
-@dataclass(frozen=True)
 class Finding:
     """One line of `launcher doctor`."""
 
@@ -53,6 +45,8 @@ class Finding:
 
 
 class Scheduler(ABC):
+    section: type[Section] | None = None
+    """A plug-in's own keys. A spec has them under its name, and `launch.spec.section(kind)` reads them."""
     foreground = False
     """Whether submit waits by default, and signals to a waiting submit stop the run."""
     sees_workdir = False

@@ -7,8 +7,9 @@ import re
 from urllib.parse import urlsplit
 
 from launcher.schedulers.base import Launch
-from launcher.spec import Spec
+from launcher.spec.model import Spec
 from trainer.config.credentials import is_secret_variable
+from trainer.config.values import is_url
 from trainer.errors import ConfigError
 
 MANAGED_BY = {"app.kubernetes.io/managed-by": "elastic-launcher"}
@@ -43,14 +44,10 @@ def stem(name: str) -> str:
     return re.sub(r"[^a-z0-9]+", "-", name.lower())[:_LONGEST_STEM].strip("-")
 
 
-def is_on_s3(spec: Spec) -> bool:
-    return spec.storage.startswith("s3://")
-
-
 def node_variables(spec: Spec, endpoint: str | None = None) -> tuple[dict[str, str], dict[str, str]]:
     """The plain and the secret ones. A container has no AWS files, so what they say is spelled out."""
     variables = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
-    variables |= (_store_variables(spec) if _uses_s3(spec) else {}) | spec.env
+    variables |= _connection_variables(spec) | spec.env
     if endpoint := endpoint or spec.s3.endpoint:
         variables["AWS_ENDPOINT_URL_S3"] = endpoint
     secret = {name: value for name, value in variables.items() if is_secret_variable(name, value)}
@@ -72,48 +69,20 @@ def is_loopback(endpoint: str | None) -> bool:
 
 def own_credentials(spec: Spec) -> dict[str, str]:
     """The AWS keys that this command uses, wherever it found them, as variables."""
-    if not _uses_s3(spec) or "AWS_ACCESS_KEY_ID" in spec.env:
+    if not _uses_bucket(spec) or "AWS_ACCESS_KEY_ID" in spec.env:
         return {}
-    import boto3
-    from botocore.exceptions import BotoCoreError, ClientError
+    from trainer.storage.s3.environment import credential_variables
 
-    try:
-        found = boto3.Session(profile_name=spec.s3.profile).get_credentials()
-        keys = found.get_frozen_credentials() if found else None
-    except (BotoCoreError, ClientError) as error:
-        raise ConfigError(f"Your AWS credentials cannot be read: {error}") from error
-    if keys is None:
+    return credential_variables(spec.s3)
+
+
+def _connection_variables(spec: Spec) -> dict[str, str]:
+    if not _uses_bucket(spec):
         return {}
-    pairs = {
-        "AWS_ACCESS_KEY_ID": keys.access_key,
-        "AWS_SECRET_ACCESS_KEY": keys.secret_key,
-        "AWS_SESSION_TOKEN": keys.token,
-    }
-    return {name: value for name, value in pairs.items() if value}
+    from trainer.storage.s3.environment import connection_variables
+
+    return connection_variables(spec.s3)
 
 
-def _uses_s3(spec: Spec) -> bool:
-    return is_on_s3(spec) or (spec.train.init_from or "").startswith("s3://")
-
-
-def _store_variables(spec: Spec) -> dict[str, str]:
-    import boto3
-    from botocore import UNSIGNED
-    from botocore.config import Config
-    from botocore.exceptions import BotoCoreError
-
-    def endpoint(*, stock: bool) -> str:
-        # Unsigned, so that no credentials are looked for.
-        config = Config(signature_version=UNSIGNED, ignore_configured_endpoint_urls=stock)  # type: ignore[call-arg]
-        return session.client("s3", config=config).meta.endpoint_url
-
-    try:
-        session = boto3.Session(profile_name=spec.s3.profile, region_name=spec.s3.region)
-        configured, stock = endpoint(stock=False), endpoint(stock=True)
-    except (BotoCoreError, ValueError) as error:
-        raise ConfigError(f"Your AWS settings cannot be read: {error}") from error
-    pairs = {
-        "AWS_DEFAULT_REGION": session.region_name,
-        "AWS_ENDPOINT_URL": None if configured == stock else configured,
-    }
-    return {name: value for name, value in pairs.items() if value}
+def _uses_bucket(spec: Spec) -> bool:
+    return is_url(spec.storage) or is_url(spec.config().initial_weights or "")

@@ -5,7 +5,7 @@ from typing import Any
 from launcher.schedulers.base import JobState, Launch, Scheduler
 from trainer.errors import ConfigError
 from trainer.run.folder import Submission
-from trainer.run.presence import is_present
+from trainer.run.liveness import ask_folder
 
 
 class StandaloneScheduler(Scheduler):
@@ -21,7 +21,7 @@ class StandaloneScheduler(Scheduler):
         raise ConfigError(self.refusal)
 
     def status(self, submission: Submission, handle: dict[str, Any]) -> JobState:
-        return JobState(alive=is_present(handle))
+        return ask_folder(submission, handle)
 
     def cancel(self, submission: Submission, handle: dict[str, Any]) -> None:
         """Rank 0 watches the folder for the request."""

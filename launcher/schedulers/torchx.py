@@ -9,7 +9,7 @@ from components.torchx_node import NODES_FOLDER
 from launcher.schedulers.base import JobState
 from launcher.schedulers.standalone import StandaloneScheduler
 from trainer.run.folder import Submission
-from trainer.run.presence import is_present
+from trainer.run.liveness import is_present
 from trainer.storage import MissingObject
 
 

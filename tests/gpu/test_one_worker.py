@@ -11,7 +11,7 @@ from tests.gpu.device import ON_GPU, RESOURCES, assert_is_the_device
 from tests.support.groups import fit_on
 from tests.support.runs import LAUNCH, assert_same_bits
 from tests.support.tasks.small import Tokens, plain_pytorch
-from trainer.checkpoint import shards
+from trainer.tensors import shards
 
 needs_cuda = pytest.mark.skipif(not ON_GPU, reason="has no counterpart on a CPU")
 

@@ -11,7 +11,7 @@ from tests.support.groups import fit_on
 from tests.support.recipe_files import EXAMPLES, TINY, stripes, write_labelled
 from tests.support.runs import assert_same_bits, merged
 from trainer.config.tasks import RECIPES
-from trainer.loading import import_object
+from trainer.process.loading import import_object
 
 MODES = {
     "compile": {"compile": True},

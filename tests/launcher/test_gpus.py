@@ -6,10 +6,12 @@ from unittest import mock
 
 import pytest
 
-from launcher import gpus, submitting
+from launcher import gpus
 from launcher.drill.rehearsal import gpus_for
-from launcher.schedulers import find_scheduler, local
-from launcher.spec import load_spec
+from launcher.runs import submitting
+from launcher.schedulers import find_scheduler
+from launcher.schedulers.local import scheduler as local
+from launcher.spec.model import load_spec
 from tests.support.launches import forget_aws_settings, launch_in
 from tests.support.runs import wait_until
 from tests.support.spec_files import spec_file

@@ -3,11 +3,11 @@ import yaml
 from jsonschema import Draft7Validator
 
 from launcher.reference import generated_files, key_tables
-from launcher.schema import json_schema
-from launcher.spec import Spec, load_spec
-from launcher.starter import write_starter
+from launcher.spec.model import Spec, load_spec
+from launcher.spec.schema import json_schema
+from launcher.spec.starter import write_starter
 from tests.support.spec_files import SMALLEST, spec_file
-from trainer.config.reader import read_file
+from trainer.config.reading.reader import read_file
 from trainer.config.section import Section
 from trainer.config.units import Seconds
 from trainer.errors import ConfigError

@@ -11,7 +11,7 @@ from tests.support.runs import PATIENCE
 def fit_on(workers, task, spec, prepare=None):
     """Runs `prepare` and then `trainer.fit` as torchrun would, and returns the workers' exit codes."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "trainer.standalone", __name__])
+    context.set_forkserver_preload(["torch._dynamo", "trainer.standalone.fitting", __name__])
     shared = dict(os.environ) | {
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(reserved_port()),

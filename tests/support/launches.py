@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from launcher.schedulers.base import Launch
-from launcher.spec import load_spec
+from launcher.spec.model import load_spec
 from tests.support.spec_files import SMALLEST, spec_file
 
 

@@ -19,11 +19,11 @@ import pytest
 import yaml
 
 from components.rendezvous.messages import Invitation
-from launcher.runs import run_status
-from trainer.checkpoint.catalog import Catalog
+from launcher.runs.status import run_status
+from trainer.process.shadowing import PYTHON
+from trainer.run.catalog import Catalog
 from trainer.run.folder import RunFolder
 from trainer.run.journal import read_events, read_history
-from trainer.shadowing import PYTHON
 from trainer.storage import open_storage
 
 PROBE = Path(__file__).parent / "tasks" / "probe.py"

@@ -7,7 +7,7 @@ import urllib.request
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.runs import PROBE
-from trainer.metrics.endpoint import open_endpoints
+from trainer.reporting.metrics.endpoint import open_endpoints
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 

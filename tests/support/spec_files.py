@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from trainer.config.reader import read_config
+from trainer.config.reading.reader import read_config
 from trainer.errors import ConfigError
 
 SMALLEST = "name: run\ntask: tasks:Demo\ntrain:\n  duration: 10 steps\n  batch_size: 8\n"

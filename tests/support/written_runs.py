@@ -1,6 +1,6 @@
 """Run folders written by hand, for what only reads them."""
 
-from trainer.config.reader import config_from
+from trainer.config.reading.reader import config_from
 from trainer.run import admission
 from trainer.run.folder import RunFolder
 from trainer.run.journal import encode_row

@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from trainer import torch_private
-from trainer.group import Group
+from trainer.distributed.group import Group
 
 ROOT = Path(__file__).parents[2]
 MINUTE = timedelta(minutes=1)

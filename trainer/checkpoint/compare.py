@@ -6,8 +6,8 @@ import sys
 import torch
 from torch import Tensor
 
-from trainer.checkpoint.catalog import Catalog
 from trainer.checkpoint.restore import read_state
+from trainer.run.catalog import Catalog
 from trainer.storage import open_storage
 
 

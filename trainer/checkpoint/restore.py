@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.checkpoint import shards
-from trainer.checkpoint.catalog import Catalog, CheckpointId, Damaged, Manifest
+from trainer.distributed.group import Group
 from trainer.errors import CheckpointError
-from trainer.group import Group
+from trainer.run.catalog import Catalog, CheckpointId, Damaged, Manifest
 from trainer.run.folder import RunFolder
 from trainer.run.journal import EventLog
-from trainer.run.retry import patiently
 from trainer.storage import StorageError
 from trainer.storage.parallel import parallel_map
+from trainer.storage.retry import retry_for
+from trainer.tensors import shards
 
 PARALLEL_SHARDS = 4
 PATIENCE_SECONDS = 60.0
@@ -50,7 +50,7 @@ def restore_newest(run: RunFolder, group: Group, events: EventLog) -> tuple[Mani
     def describe(checkpoint: CheckpointId) -> dict[str, str]:
         try:
             return {
-                "manifest": patiently(
+                "manifest": retry_for(
                     lambda: catalog.manifest(checkpoint), PATIENCE_SECONDS
                 ).model_dump_json()
             }
@@ -59,7 +59,7 @@ def restore_newest(run: RunFolder, group: Group, events: EventLog) -> tuple[Mani
 
     try:
         for found in group.decide(
-            lambda: patiently(lambda: _candidates(run, catalog, events), PATIENCE_SECONDS)
+            lambda: retry_for(lambda: _candidates(run, catalog, events), PATIENCE_SECONDS)
         ):
             described = group.decide(lambda found=found: describe(CheckpointId(*found)))  # type: ignore[misc]
             try:
@@ -96,7 +96,7 @@ def _read_shards(catalog: Catalog, manifest: Manifest, indices: Iterable[int]) -
     def read(index: int) -> tuple[int, Tensor]:
         stored = manifest.objects[index]
         buffer = torch.empty(stored.size, dtype=torch.uint8)
-        patiently(lambda: catalog.read_object(manifest.id, stored, shards.as_bytes(buffer)), PATIENCE_SECONDS)
+        retry_for(lambda: catalog.read_object(manifest.id, stored, shards.as_bytes(buffer)), PATIENCE_SECONDS)
         return index, buffer
 
     return dict(parallel_map(read, list(indices), PARALLEL_SHARDS))

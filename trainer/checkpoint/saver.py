@@ -1,9 +1,8 @@
-"""A worker's one snapshot: when it is taken, and what becomes of it when the group changes.
+"""A worker's one snapshot: how it is taken, and what becomes of it when the group changes.
 
 All workers call the same methods at the same step boundaries, so they agree without asking each other.
 """
 
-import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,15 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.checkpoint import shards
-from trainer.checkpoint.catalog import Manifest
+from trainer.checkpoint.policy import Action, SaveTimer
 from trainer.checkpoint.upload import Destination, Upload
 from trainer.config.model import Checkpoint
+from trainer.distributed.group import Group
 from trainer.errors import CheckpointError
-from trainer.group import Group
-from trainer.state import Version
+from trainer.run.catalog import Manifest
 from trainer.storage import StorageError
+from trainer.tensors import shards
 
+Version = tuple[int, int]
+"""Of a state: its step, and the last step that was validated."""
 WHOLE_COPIES_PER_NODE = 2
 """Enough to outlast any one worker, without a copy for each of eight GPUs."""
 
@@ -41,14 +42,12 @@ class Saver:
     def __init__(
         self, destination: Destination, settings: Checkpoint, before_commit: Callable[[], None]
     ) -> None:
-        self._destination, self._settings, self._before_commit = destination, settings, before_commit
+        self._destination, self._before_commit = destination, before_commit
         self._memory: dict[int, Tensor] = {}
         self._snapshot: Snapshot | None = None
         self._upload: Upload | None = None
         self._serial = 0
-        self._period = float(settings.every.amount) if settings.every.unit == "seconds" else math.inf
-        self._last_snapshot = time.monotonic()
-        self._waiting_since = math.inf
+        self.timer = SaveTimer(settings, time.monotonic)
         self._shared_error: str | None = None
         self.storage_error: str | None = None
         """What holds up the group's save, whichever worker met it."""
@@ -64,21 +63,19 @@ class Saver:
         return self._upload is not None and not self._upload.done
 
     @property
-    def timer_rang(self) -> bool:
-        return time.monotonic() - self._last_snapshot >= self._period
-
-    @property
-    def overdue(self) -> bool:
-        """From here on, a newer snapshot waits for the one in flight, so that some save does finish."""
-        return time.monotonic() - self._waiting_since > self._settings.max_age / 2
-
-    @property
     def error_changed(self) -> bool:
         """Whether this worker has something new for `share_errors`."""
         return self._own_storage_error() != self._shared_error
 
     def has(self, version: Version) -> bool:
         return version == (self.in_flight[1] if self.in_flight else self.committed)
+
+    def restored(self, version: Version, saved_at: float) -> None:
+        self.committed, self.committed_at = version, saved_at
+
+    def follow(self, action: Action) -> None:
+        """A save stays owed until its snapshot is taken, or the state turns out to be saved already."""
+        self.owed = action is Action.POSTPONE or (self.owed and action is not Action.NOTHING)
 
     def save(self, group: Group, state: Any, draft: Manifest, version: Version) -> None:
         """Returns once the state is copied to host memory. It replaces the snapshot in flight."""
@@ -105,7 +102,8 @@ class Saver:
         if on_gpu:
             torch.cuda.current_stream(group.device).synchronize()
         self._snapshot = Snapshot(draft, version, sizes, buffers)
-        self._last_snapshot, self.owed = time.monotonic(), False
+        self.timer.snapshot_taken()
+        self.owed = False
         self._start(group, draft, version, range(group.size))
 
     def share_errors(self, group: Group) -> None:
@@ -120,22 +118,21 @@ class Saver:
         if not anyone_busy:
             self.committed, self.committed_at = self.in_flight[1], time.time()
             self.in_flight = self._snapshot = self._upload = None
-            self._waiting_since = math.inf
+            self.timer.committed()
             return
         if (error := self._own_error) and not isinstance(error, StorageError):
             raise error
-        waited = time.monotonic() - self._waiting_since
-        if waited > self._settings.max_age:
+        if self.timer.expired:
             raise CheckpointError(
-                f"No checkpoint could be written for {waited:.0f} s, which is past checkpoint.max_age: "
-                f"{self.storage_error or 'the storage has not finished the upload'}"
+                f"No checkpoint could be written for {self.timer.waited:.0f} s, which is past "
+                f"checkpoint.max_age: {self.storage_error or 'the storage has not finished the upload'}"
             )
 
     def abandon(self) -> None:
         if self._upload:
             self._upload.abandon()
 
-    def standing(self) -> dict[str, Any]:
+    def summary(self) -> dict[str, Any]:
         """What the next group needs to know of this worker."""
         snapshot = self._snapshot if self._snapshot and self._snapshot.is_whole else None
         return {
@@ -146,21 +143,21 @@ class Saver:
             "holds": snapshot and (snapshot.version, snapshot.draft.model_dump_json(), snapshot.sizes),
         }
 
-    def regroup(self, group: Group, standings: Sequence[dict[str, Any]]) -> None:
+    def regroup(self, group: Group, summaries: Sequence[dict[str, Any]]) -> None:
         """Finishes an interrupted save from a whole snapshot if someone has one, else owes a new save."""
         self.abandon()
         self._serial, self._upload, self.in_flight = 0, None, None
         self._shared_error = self.storage_error = None
-        latest = max(standings, key=lambda standing: (standing["committed"], standing["committed_at"] or 0))
+        latest = max(summaries, key=lambda summary: (summary["committed"], summary["committed_at"] or 0))
         if latest["committed"] > self.committed:
-            self._waiting_since = math.inf
+            self.timer.committed()
         self.committed, self.committed_at = latest["committed"], latest["committed_at"]
-        self.owed = any(standing["owed"] for standing in standings)
-        held = max((standing["holds"] for standing in standings if standing["holds"]), default=None)
-        holders = [rank for rank, standing in enumerate(standings) if standing["holds"] == held]
+        self.owed = any(summary["owed"] for summary in summaries)
+        held = max((summary["holds"] for summary in summaries if summary["holds"]), default=None)
+        holders = [rank for rank, summary in enumerate(summaries) if summary["holds"] == held]
         if held is None or held[0] <= self.committed or group.rank not in holders:
             self._snapshot = None
-        lost = max(standing["irreplaceable"] for standing in standings)
+        lost = max(summary["irreplaceable"] for summary in summaries)
         if held and held[0] > self.committed:
             self._start(group, Manifest.model_validate_json(held[1]), held[0], holders)
         elif lost > self.committed and group.rank == 0:
@@ -179,7 +176,7 @@ class Saver:
         draft = draft.replace(generation=group.generation, serial=self._serial)
         self._serial += 1
         self.in_flight = (draft, version)
-        self._waiting_since = min(self._waiting_since, time.monotonic())
+        self.timer.upload_started()
         if self._snapshot:
             position = uploaders.index(group.rank)
             owners = shards.assign(self._snapshot.sizes, len(uploaders))

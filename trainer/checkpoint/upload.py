@@ -12,15 +12,15 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from trainer.checkpoint.catalog import Catalog, Manifest, StoredObject
-from trainer.checkpoint.shards import as_bytes
-from trainer.metrics.dials import Dials
+from trainer.process.counters import SharedCounters
+from trainer.run.catalog import Catalog, Manifest, StoredObject
 from trainer.run.folder import RunFolder, read_record
 from trainer.run.journal import EventLog
 from trainer.run.records import Record
-from trainer.run.retry import backoff
 from trainer.storage import StorageError
 from trainer.storage.parallel import parallel_map
+from trainer.storage.retry import backoff
+from trainer.tensors.shards import as_bytes
 
 T = TypeVar("T")
 PARALLEL_SHARDS = 4
@@ -36,7 +36,7 @@ class Destination:
     catalog: Catalog
     events: EventLog
     keep: int
-    dials: Dials = field(default_factory=Dials)
+    counters: SharedCounters = field(default_factory=SharedCounters)
 
 
 class _Abandoned(Exception):
@@ -109,9 +109,9 @@ class Upload:
             run.storage.create(manifest.id.manifest_key, manifest.encode())
 
         self._insist(commit)
-        seconds, dials = time.monotonic() - self._started, self._to.dials
-        dials.checkpoint_bytes, dials.checkpoint_seconds = manifest.size, seconds
-        dials.checkpoints += 1
+        seconds, counters = time.monotonic() - self._started, self._to.counters
+        counters.checkpoint_bytes, counters.checkpoint_seconds = manifest.size, seconds
+        counters.checkpoints += 1
         self._to.events.record(
             "checkpoint",
             f"Saved step {manifest.step} ({manifest.size / 2**20:.1f} MiB in {seconds:.2f} s)",
@@ -133,7 +133,7 @@ class Upload:
                 return action()
             except StorageError as error:
                 if self.error is None:
-                    self._to.dials.checkpoint_failures += 1
+                    self._to.counters.checkpoint_failures += 1
                     step = self._draft.step
                     self._to.events.record(
                         "storage-error", f"Saving step {step} is held up: {error}", step=step

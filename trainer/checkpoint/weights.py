@@ -12,15 +12,20 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from trainer.checkpoint.catalog import Catalog, Manifest
+from trainer import torch_private
 from trainer.checkpoint.restore import read_state
 from trainer.config.model import S3
+from trainer.config.values import is_url
 from trainer.errors import ConfigError
-from trainer.state import load_weights
+from trainer.run.catalog import Catalog, Manifest
 from trainer.storage import StorageError, open_storage
 
 _WRAPPER_KEYS = ("state_dict", "model", "model_state_dict")
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.")
+
+
+def load_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
+    model.load_state_dict(torch_private.with_layer_versions(weights, model))
 
 
 def start_from(model: nn.Module, origin: str, s3: S3) -> None:
@@ -71,7 +76,7 @@ def _read(origin: str, s3: S3, key: str) -> dict[str, Any]:
         catalog = Catalog(open_storage(origin, s3))
         return dict(read_state(catalog, catalog.select("last"))["model"])
     folder, _, name = origin.rpartition("/")
-    data = open_storage(folder or "/", s3).read(name) if "://" in origin else Path(origin).read_bytes()
+    data = open_storage(folder or "/", s3).read(name) if is_url(origin) else Path(origin).read_bytes()
     try:
         if suffix == ".safetensors":
             return safetensors.torch.load(data)

@@ -1,7 +1,9 @@
 """The keys of a spec that every scheduler shares. The reference and the JSON Schema come from here."""
 
+import os
 from fractions import Fraction
-from typing import Annotated, Any, Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -17,12 +19,17 @@ from pydantic import (
 from trainer.config.credentials import is_secret_variable
 from trainer.config.section import Inside
 from trainer.config.section import Section as Section
-from trainer.config.tasks import check_task_name
+from trainer.config.tasks import check_task_name, split_task
 from trainer.config.units import Bytes, Gpus, Interval, Length, NodeRange, Nodes, Period, Seconds, Warmup
 from trainer.config.values import Arguments, Endpoint, Location, RunName, Variables
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 _Text = Annotated[str, Field(min_length=1)]
+
+
+TaskName = Annotated[str, AfterValidator(check_task_name)]
+_PROFILE_VARIABLE = "TRAINER_S3_PROFILE"
+"""Unlike AWS_PROFILE, it outranks keys in the environment."""
 
 
 class S3(Section):
@@ -35,12 +42,17 @@ class S3(Section):
     profile: str | None = None
     """A profile of the AWS config files."""
 
+    @classmethod
+    def inherited(cls) -> "S3":
+        """In a process that was given `environment()`. boto3 reads the other variables by itself."""
+        return cls(profile=os.environ.get(_PROFILE_VARIABLE))
+
     def environment(self) -> dict[str, str]:
         """The variables that give another process these settings."""
         pairs = {
             "AWS_ENDPOINT_URL_S3": self.endpoint,
             "AWS_DEFAULT_REGION": self.region,
-            "TRAINER_S3_PROFILE": self.profile,  # Unlike AWS_PROFILE, it outranks keys in the environment.
+            _PROFILE_VARIABLE: self.profile,
         }
         return {name: value for name, value in pairs.items() if value}
 
@@ -333,26 +345,18 @@ class Metrics(Section):
     """Of the forward and backward pass. Default: what torch's FLOP counter finds."""
 
 
-class Config(Section):
-    """One training run."""
+class RunConfig(Section):
+    """The keys of any run. One that trains a task has a `Config`, and one with a script a `ScriptConfig`."""
 
     name: RunName
     """The run's name, and its folder's."""
-    task: Annotated[str, AfterValidator(check_task_name)]
-    """`file.py:Class` beside the spec, `module:Class`, or a built-in recipe's name."""
-    args: Arguments = Field(default={})
-    """Keyword arguments of the task."""
     storage: Location = "runs"
     """A directory, relative to the spec, or `s3://bucket/prefix`."""
     s3: S3 = S3()
     env: Variables = Field(default={}, repr=False)
     """Environment variables of the workers."""
     resources: Resources = Resources()
-    train: Train
-    validation: Validation = Validation()
-    checkpoint: Checkpoint = Checkpoint()
     recovery: Recovery = Recovery()
-    logging: Logging = Logging()
     metrics: Metrics = Metrics()
 
     @property
@@ -366,3 +370,27 @@ class Config(Section):
     def stored(self) -> dict[str, Any]:
         """Everything but the secrets, as JSON data that `model_validate` takes back."""
         return self.model_dump(mode="json", exclude={"env": set(self.secrets())})
+
+
+class Config(RunConfig):
+    """A run that trains a task."""
+
+    task: TaskName
+    args: Arguments = Field(default={})
+    train: Train
+    validation: Validation = Validation()
+    checkpoint: Checkpoint = Checkpoint()
+    logging: Logging = Logging()
+
+    @property
+    def entry_file(self) -> Path | None:
+        """The file that the workers run, unless the task is a module's or a recipe."""
+        home = split_task(self.task)[0]
+        return Path(home) if home.endswith(".py") else None
+
+    @property
+    def initial_weights(self) -> str | None:
+        return self.train.init_from
+
+    def with_entry(self, file: Path) -> Self:
+        return self.model_copy(update={"task": f"{file}:{split_task(self.task)[1]}"})

@@ -3,20 +3,16 @@
 import itertools
 import shlex
 from collections.abc import Mapping
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator
 
 from trainer.config.credentials import is_secret_argument
+from trainer.config.model import Config, RunConfig
 
-TASK_KEYS = ("task", "args", "train", "validation", "checkpoint", "logging")
+TASK_KEYS = tuple(key for key in Config.model_fields if key not in RunConfig.model_fields)
 """Top-level keys that mean nothing to a script."""
-_STAND_INS = {"task": "script:Unused", "train": {"duration": "1 step", "batch_size": 1}}
-
-
-def with_stand_ins(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Fills the keys that a script does without, so that they are not optional for all other code."""
-    return {**_STAND_INS, **values} if values.get("script") is not None else dict(values)
 
 
 def script_words(script: Any) -> Any:
@@ -45,3 +41,26 @@ Script = Annotated[
     BeforeValidator(script_words, json_schema_input_type=str | list[str]),
     AfterValidator(_check_script),
 ]
+
+
+class ScriptConfig(RunConfig):
+    """A run of a user's own script under torchrun."""
+
+    script: Script
+
+    @property
+    def entry_file(self) -> Path:
+        return Path(self.script[0])
+
+    @property
+    def initial_weights(self) -> None:
+        """A script loads its own."""
+
+    def with_entry(self, file: Path) -> Self:
+        return self.model_copy(update={"script": (str(file), *self.script[1:])})
+
+
+def stored_config(stored: Mapping[str, Any]) -> Config | ScriptConfig:
+    """The keys of a stored spec that a node reads."""
+    kind = ScriptConfig if stored.get("script") else Config
+    return kind.model_validate({key: value for key, value in stored.items() if key in kind.model_fields})

@@ -1,9 +1,9 @@
 """The base of every group of keys, and what its annotations say about the value a key expects."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from types import NoneType, UnionType
-from typing import Annotated, Any, ClassVar, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Literal, Self, Union, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator, model_validator
 from pydantic.fields import FieldInfo
@@ -30,6 +30,11 @@ class Section(BaseModel):
 
     shorthand: ClassVar[str | None] = None
     """The key that a bare word stands for, as in `optimizer: adamw`."""
+
+    @classmethod
+    def for_keys(cls, keys: Collection[str]) -> type[Self]:
+        """The class that reads a mapping with these keys. It is a subclass if plug-ins own some of them."""
+        return cls
 
     @model_validator(mode="before")
     @classmethod

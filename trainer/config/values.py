@@ -12,6 +12,7 @@ from pydantic import AfterValidator, BeforeValidator
 from trainer.config.credentials import is_secret_argument
 from trainer.config.section import Inside, Keys
 
+_URL = r"(?s)([A-Za-z][A-Za-z0-9+.-]*)://(.*)"
 _USE_THE_AWS_CHAIN = (
     "must not hold credentials, because the spec is stored with the run; "
     "use `s3.profile`, or export AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
@@ -28,10 +29,15 @@ def _check_name(name: str) -> str:
     return name
 
 
+def is_url(location: str) -> bool:
+    """Whether a checked location is in an object store, which every node reaches, or else a path."""
+    return re.match(_URL, location) is not None
+
+
 def _check_location(location: str) -> str:
     if not location.strip() or "\0" in location:
         raise ValueError("must be a path or s3://bucket/prefix; give one, or remove the key")
-    url = re.fullmatch(r"(?s)([A-Za-z][A-Za-z0-9+.-]*)://(.*)", location)
+    url = re.fullmatch(_URL, location)
     if not url:
         if location.lower().startswith("s3:"):
             raise ValueError("is not a whole URL; write s3://bucket/prefix")

@@ -10,7 +10,7 @@ from pydantic import ValidationError, validate_call
 from torch import Tensor, nn
 
 from trainer.errors import ConfigError
-from trainer.loading import import_object
+from trainer.process.loading import import_object
 
 P = ParamSpec("P")
 Loss = Callable[..., Tensor | Mapping[str, Tensor]]

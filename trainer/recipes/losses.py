@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainer.recipes.data.masks import IGNORED
 from trainer.recipes.data.vocabulary import PAD
+from trainer.recipes.files.masks import IGNORED
 
 
 def l1(prediction: Tensor, truth: Tensor) -> Tensor:

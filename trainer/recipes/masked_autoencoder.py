@@ -11,8 +11,8 @@ from torch import Tensor
 
 from trainer.errors import ConfigError
 from trainer.recipes.arguments import as_terms, checked, choose_loss, expect_shape, own_model
-from trainer.recipes.data.sets import Place, Validation, as_val_data, find_images, find_sets
 from trainer.recipes.data.squares import Squares
+from trainer.recipes.files.sets import Place, Validation, as_val_data, find_images, find_sets
 from trainer.recipes.losses import gradient_difference
 from trainer.recipes.metrics.fidelity import SSIM_WINDOW, structural_similarity
 from trainer.recipes.models.lpips import LPIPS, SMALLEST_IMAGE, Network

@@ -12,7 +12,7 @@ from trainer.recipes import losses
 from trainer.recipes.arguments import as_terms, checked, choose_loss, expect_shape, own_model
 from trainer.recipes.data.augment import crop, resize
 from trainer.recipes.data.resolutions import ROLES, RandomCrops, WholeImages, find_resolutions
-from trainer.recipes.data.sets import Place, Validation, as_lists, as_val_data, find_sets, join_columns
+from trainer.recipes.files.sets import Place, Validation, as_lists, as_val_data, find_sets, join_columns
 from trainer.recipes.metrics.fidelity import SSIM_WINDOW, psnr, ssim
 from trainer.recipes.models.edsr import EDSR
 from trainer.recipes.pictures import a_few, contact_sheet

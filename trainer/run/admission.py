@@ -3,14 +3,15 @@
 import os
 from typing import Any, TypeVar
 
-from trainer.checkpoint.catalog import Catalog
 from trainer.config import Config
+from trainer.config.model import RunConfig
+from trainer.run.catalog import Catalog
 from trainer.run.folder import RunFolder, Submission
 from trainer.run.identity import refuse_changes, settle_micro_batch, spec_identity
 from trainer.run.records import Failure, Outcome, Submitted
 from trainer.version import own_version
 
-C = TypeVar("C", bound=Config)
+C = TypeVar("C", bound=RunConfig)
 
 VANISHED = Failure(kind="lost", message="All its processes are gone, and none recorded why.")
 AUTO_ON_A_CLUSTER = (
@@ -21,6 +22,8 @@ AUTO_ON_A_CLUSTER = (
 
 def resolve(config: C, run: RunFolder | None, most_workers: int) -> C:
     """Fixes the micro-batch size, and refuses what contradicts the run's checkpoints."""
+    if not isinstance(config, Config):
+        return config
     saved: dict[str, Any] | None = None
     if run and (manifest := Catalog(run.storage).newest()):
         saved = manifest.identity
@@ -43,7 +46,7 @@ def settle_gpus(config: C, available: int) -> C:
     return config.model_copy(update={"resources": settled})
 
 
-def idle_gpu_warning(config: Config, visible: int) -> str | None:
+def idle_gpu_warning(config: RunConfig, visible: int) -> str | None:
     """For a spec that leaves `gpus` out, beside GPUs. Who writes 0 means it."""
     if not visible or "gpus" in config.resources.model_fields_set:
         return None
@@ -53,19 +56,23 @@ def idle_gpu_warning(config: Config, visible: int) -> str | None:
     )
 
 
-def is_finished(previous: Submission, config: Config) -> bool:
+def is_finished(previous: Submission, config: RunConfig) -> bool:
     """Whether the run has succeeded, and `config` is known to ask for nothing more."""
     outcome = previous.outcome()
     if not outcome or outcome.state != "succeeded":
         return False
     if outcome.progress and outcome.progress.stopped_early:
         return True
+    if not isinstance(config, Config):
+        return True
+    if not isinstance(previous.config, Config):
+        return False
     done, asked = previous.config.train.duration, config.train.duration
     return asked.unit == done.unit and asked.amount <= done.amount
 
 
 def next_record(
-    previous: Submission | None, config: Config, scheduler: str, workdir: os.PathLike[str]
+    previous: Submission | None, config: RunConfig, scheduler: str, workdir: os.PathLike[str]
 ) -> Submitted:
     number = previous.number + 1 if previous else 1
     spec, version = config.stored(), own_version()

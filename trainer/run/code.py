@@ -3,9 +3,10 @@
 import gzip
 import hashlib
 import io
-import tarfile
 import zlib
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+
+from backports import tarfile  # Debian 12's Python is older than tarfile's filters.
 
 from trainer.errors import FatalError
 from trainer.storage import MissingObject, Storage
@@ -37,17 +38,11 @@ def fetch(storage: Storage, digest: str) -> bytes:
 
 
 def unpack(archive: bytes, folder: Path) -> None:
-    """Makes plain files below a fresh folder and nothing else: no link, no device, no special mode."""
     with tarfile.open(fileobj=io.BytesIO(archive), mode="r:", encoding="utf-8") as members:
-        for member in members:
-            name = PurePosixPath(member.name)
-            content = members.extractfile(member) if member.isreg() else None
-            if content is None or name.is_absolute() or ".." in name.parts:
-                raise FatalError(f"The frozen code holds {member.name!r}, which is no plain file inside it.")
-            path = folder / name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content.read())
-            path.chmod(0o755 if member.mode & 0o100 else 0o644)
+        try:
+            members.extractall(folder, filter="data")
+        except tarfile.FilterError as error:
+            raise FatalError(f"The frozen code is not safe to unpack: {error}") from error
 
 
 def _key(digest: str) -> str:

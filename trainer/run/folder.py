@@ -1,13 +1,14 @@
 """Where each document lives in `<storage>/<name>`. The layout is described in docs/format.md."""
 
 import json
+import socket
 import uuid
 from functools import cached_property
 from typing import Any, TypeVar
 
 from trainer.config import Config
-from trainer.config.script import with_stand_ins
-from trainer.errors import ConfigError
+from trainer.config.script import ScriptConfig, stored_config
+from trainer.errors import ConfigError, FatalError
 from trainer.run.records import (
     FORMAT,
     Claim,
@@ -19,7 +20,8 @@ from trainer.run.records import (
     Submitted,
     Versioned,
 )
-from trainer.storage import MissingObject, Storage
+from trainer.storage import MissingObject, Storage, open_storage
+from trainer.storage.retry import retry_for
 
 R = TypeVar("R", bound=Record)
 
@@ -55,10 +57,15 @@ class Submission:
         self.storage = run.storage.child(self.folder)
 
     @cached_property
-    def config(self) -> Config:
-        spec = with_stand_ins(self.record.spec)
-        shared = {key: value for key, value in spec.items() if key in Config.model_fields}
-        return Config.model_validate(shared)
+    def config(self) -> Config | ScriptConfig:
+        return stored_config(self.record.spec)
+
+    @property
+    def task_config(self) -> Config:
+        """For what only a task can do."""
+        if not isinstance(self.config, Config):
+            raise ConfigError(f"{self.run.url} runs a script, and this needs a task.")
+        return self.config
 
     def handle(self) -> dict[str, Any] | None:
         """What the scheduler needs to find its job again."""
@@ -140,6 +147,17 @@ class RunFolder:
 
     def superseded(self, generation: int) -> bool:
         return self.generation_claim(generation + 1, Record) is not None
+
+
+def open_submission(run_url: str, number: int, patience: float = 60.0) -> Submission:
+    """For a process that was started to work on it. It waits out a storage outage of `patience` seconds."""
+    run = RunFolder(open_storage(run_url))
+    if submission := retry_for(lambda: run.submission(number), patience):
+        return submission
+    raise FatalError(
+        f"{run_url} has no submission {number}, as seen from {socket.gethostname()}. "
+        "Is the storage the same on every node?"
+    )
 
 
 def _submission_folder(number: int) -> str:

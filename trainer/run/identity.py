@@ -7,6 +7,9 @@ from typing import Any
 from trainer.config import Config
 from trainer.errors import ConfigError
 
+LENGTH_OF = "the length of"
+"""Starts a key that every version has for each source. So one that is absent means another mixture."""
+
 
 def spec_identity(config: Config) -> dict[str, Any]:
     train = config.train
@@ -31,6 +34,14 @@ def refuse_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
             f"This would silently alter the run: {listed}. Undo the change, or give the run a new name "
             "(train.init_from can start it from this one's weights)."
         )
+
+
+def refuse_other_identity(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """The keys are stored format. One that only this version, or only the saver's, knows is not compared."""
+    names = {
+        name for name in {**saved, **now} if (name in saved and name in now) or name.startswith(LENGTH_OF)
+    }
+    refuse_changes(*({name: facts[name] for name in facts if name in names} for facts in (saved, now)))
 
 
 def settle_micro_batch(config: Config, saved: Mapping[str, Any] | None, most_workers: int) -> int:

@@ -11,8 +11,8 @@ import uuid
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from trainer.run.publisher import Publisher
 from trainer.storage import MissingObject, Storage
+from trainer.storage.publisher import Publisher
 
 Row = dict[str, Any]
 SEGMENT_BYTES = 64 * 1024

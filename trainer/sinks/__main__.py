@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from trainer.errors import ConfigError
 from trainer.run.folder import RunFolder, Submission
 from trainer.run.journal import EventLog, Follower, Row, merge_history
-from trainer.run.publisher import Publisher
 from trainer.sinks.base import Sink, position
 from trainer.sinks.processes import SECONDS_TO_FINISH
 from trainer.storage import StorageError, open_storage
+from trainer.storage.publisher import Publisher
 
 POLL_SECONDS = 2.0
 RETRY_SECONDS = 60.0

@@ -5,16 +5,16 @@ import os
 import subprocess
 import time
 
+from trainer.process.shadowing import PYTHON
 from trainer.run.folder import Submission
 from trainer.run.journal import EventLog
-from trainer.shadowing import PYTHON
 
 SECONDS_TO_FINISH = 30.0
 
 
 class Sinks:
     def __init__(self, submission: Submission, events: EventLog) -> None:
-        self._submission, self._events, self._settings = submission, events, submission.config.logging
+        self._submission, self._events, self._settings = submission, events, submission.task_config.logging
         self._running: dict[str, subprocess.Popen[bytes]] = {}
 
     def start(self) -> None:

@@ -12,6 +12,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from trainer.config.values import is_url
 from trainer.run.folder import Submission
 from trainer.run.journal import Row
 from trainer.sinks.base import scalars
@@ -36,7 +37,7 @@ class TensorBoardSink:
         for row in rows:
             values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars(row).items()]
             self._add(Event(wall_time=row["time"], step=row["step"], summary=Summary(value=values)))
-        if "://" not in self._storage.url or time.monotonic() - self._stored_at > UPLOAD_SECONDS:
+        if not is_url(self._storage.url) or time.monotonic() - self._stored_at > UPLOAD_SECONDS:
             self._store()
 
     def close(self) -> None:
@@ -49,7 +50,7 @@ class TensorBoardSink:
         content = self._content.getvalue()
         if len(content) == self._stored:
             return
-        if self._stored and "://" not in self._storage.url:
+        if self._stored and not is_url(self._storage.url):
             # In place, since TensorBoard keeps the file open. If it is gone, a successor has taken over.
             with (
                 contextlib.suppress(FileNotFoundError),

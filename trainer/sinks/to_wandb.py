@@ -12,6 +12,7 @@ from pathlib import Path
 import wandb
 
 from trainer.config.model import Wandb
+from trainer.config.values import is_url
 from trainer.run.folder import Submission, read_record
 from trainer.run.journal import Row
 from trainer.run.records import Record
@@ -29,13 +30,13 @@ class Sent(Record):
 
 class WandbSink:
     def __init__(self, submission: Submission) -> None:
-        self._storage, config = submission.run.storage, submission.config
+        self._storage, config = submission.run.storage, submission.task_config
         settings = config.logging.wandb or Wandb()
         fresh = Sent(id=uuid.uuid4().hex[:16])
         self._storage.create(_KEY, fresh.encode())
         self._sent = read_record(self._storage, _KEY, Sent) or fresh
         # In the run's folder if that is a directory, so that offline files outlast the node.
-        home = Path(os.environ.get("WANDB_DIR") or ("." if "://" in self._storage.url else self._storage.url))
+        home = Path(os.environ.get("WANDB_DIR") or ("." if is_url(self._storage.url) else self._storage.url))
         for folder in home.glob(f"wandb/offline-run-*-{self._sent.id}"):
             if folder.name not in self._sent.folders:
                 shutil.rmtree(folder, ignore_errors=True)  # Cut short, and its rows are written again below.

@@ -7,7 +7,8 @@ from typing import Any
 
 from launcher.schedulers import containers
 from launcher.schedulers.base import Launch
-from launcher.spec import Spec
+from launcher.spec.model import Spec
+from trainer.config.values import is_url
 
 NODE_LABEL = "elastic-launcher/node"
 
@@ -45,9 +46,9 @@ def mounts(launch: Launch) -> list[dict[str, Any]]:
     by_target: dict[str, tuple[str, bool]] = {}
     if spec.docker.mount_spec_folder and workdir != "/":
         by_target[workdir] = (workdir, False)
-    if (weights := spec.train.init_from) and not weights.startswith("s3://"):
+    if (weights := spec.config().initial_weights) and not is_url(weights):
         by_target[weights] = (weights, True)
-    if not containers.is_on_s3(spec):
+    if not is_url(spec.storage):
         by_target[spec.run_url] = (spec.run_url, False)
     for mount in spec.docker.mounts:
         source = os.path.normpath(launch.workdir / os.path.expanduser(mount.source))  # noqa: PTH111 (Path's raises)

@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from components import exit_codes
+from components.lifecycle import exit_codes
 from launcher.gpus import is_mig_slice, visible_gpus
 from launcher.schedulers import containers
 from launcher.schedulers.base import Finding, JobState, Launch, Scheduler
 from launcher.schedulers.docker.requests import NODE_LABEL, container_requests, mounts
-from launcher.schedulers.local import LocalScheduler
+from launcher.schedulers.local.scheduler import LocalScheduler
+from trainer.config.values import is_url
 from trainer.errors import ConfigError, FatalError
 from trainer.run.folder import Submission
 from trainer.storage.parallel import parallel_map
@@ -140,7 +141,7 @@ class DockerScheduler(Scheduler):
     def _check_machine(self, launch: Launch) -> None:
         spec = launch.spec
         if not self._engine.is_local:
-            if not containers.is_on_s3(spec):
+            if not is_url(spec.storage):
                 raise ConfigError(
                     f"The Docker engine is on another machine, which cannot reach the folder {spec.storage}. "
                     "Use s3://bucket/prefix."

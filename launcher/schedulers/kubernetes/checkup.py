@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from launcher.schedulers.base import Finding
 from launcher.schedulers.kubernetes.api import Api, Refused
 from launcher.schedulers.kubernetes.manifests import CONTAINER, Manifest
-from launcher.spec import Spec
+from launcher.spec.model import Spec
 
 RIGHTS = {
     "jobs": ("create", "get", "patch", "delete"),

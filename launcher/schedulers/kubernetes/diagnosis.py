@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from datetime import datetime
 
-from components import exit_codes
+from components.lifecycle import exit_codes
 from launcher.schedulers.base import JobState
 from launcher.schedulers.kubernetes.manifests import CONTAINER, NO_FAULT_EXIT_CODES, Manifest
 

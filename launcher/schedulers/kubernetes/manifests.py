@@ -6,11 +6,11 @@ import os
 from collections.abc import Collection
 from typing import Any
 
-from components import exit_codes
+from components.lifecycle import exit_codes
 from launcher.schedulers import containers
 from launcher.schedulers.base import Launch
-from launcher.sections.kubernetes import Volume
-from launcher.spec import Spec
+from launcher.spec.model import Spec
+from launcher.spec.sections.kubernetes import Volume
 
 Manifest = dict[str, Any]
 

@@ -5,7 +5,8 @@ from pathlib import PurePosixPath
 from launcher.schedulers import containers
 from launcher.schedulers.kubernetes import manifests
 from launcher.schedulers.kubernetes.manifests import Manifest
-from launcher.spec import Spec
+from launcher.spec.model import Spec
+from trainer.config.values import is_url
 from trainer.errors import ConfigError
 
 _PRIVATE_VOLUMES = {"emptyDir", "ephemeral", "configMap", "secret", "projected", "downwardAPI"}
@@ -14,7 +15,7 @@ _PRIVATE_VOLUMES = {"emptyDir", "ephemeral", "configMap", "secret", "projected",
 def check_reach(spec: Spec, job: Manifest) -> None:
     pod = job["spec"]["template"]["spec"]
     container = next(one for one in pod["containers"] if one["name"] == manifests.CONTAINER)
-    if containers.is_on_s3(spec):
+    if is_url(spec.storage):
         _check_bucket(spec, pod, container)
     elif not _is_shared(PurePosixPath(spec.run_url), pod, container):
         raise ConfigError(

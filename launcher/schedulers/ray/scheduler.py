@@ -16,11 +16,13 @@ from typing import Any
 from components.ray_train import OUTPUT_VARIABLE, require_ray, secrets
 from launcher.schedulers.base import Finding, JobState, Launch, Scheduler
 from launcher.schedulers.ray.jobs import ADDRESS_VARIABLES, UnknownJob, jobs_client
-from launcher.sections.ray import check_address
+from launcher.spec.sections.ray import check_address
+from trainer.config.script import ScriptConfig
+from trainer.config.values import is_url
 from trainer.errors import ConfigError
+from trainer.process.shadowing import PYTHON
 from trainer.run.folder import Submission
-from trainer.run.presence import is_here, is_present, presence_of
-from trainer.shadowing import PYTHON
+from trainer.run.liveness import is_here, is_present, presence_of
 
 WAITING = "Ray is waiting for room for the workers, or starting them"
 
@@ -39,7 +41,7 @@ class RayScheduler(Scheduler):
         if address := address_of(launch):
             with jobs_client(address) as client:
                 yield Finding("ok", f"The Ray cluster at {address} answers: Ray {client.get_version()}.")
-            if launch and "://" not in launch.spec.storage:
+            if launch and not is_url(launch.spec.storage):
                 remedy = "Mount it at that path on every node, or use an s3:// storage."
                 yield Finding("warning", f"Every Ray node must see {launch.spec.storage}.", remedy)
         else:
@@ -88,7 +90,7 @@ class RayScheduler(Scheduler):
 
     def scale(self, submission: Submission, handle: dict[str, Any], nodes: int) -> None:
         """A script's driver follows the request in the run's folder. Ray Train chooses its own size."""
-        if not submission.record.spec.get("script"):
+        if not isinstance(submission.config, ScriptConfig):
             super().scale(submission, handle, nodes)
 
     def logs(self, submission: Submission, handle: dict[str, Any]) -> Iterable[str]:

@@ -13,19 +13,18 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from components import exit_codes
+from components.lifecycle import exit_codes
 from components.node_log import NodeLog
 from launcher.schedulers.slurm import commands
 from launcher.schedulers.slurm.commands import Job, SlurmError
 from launcher.schedulers.slurm.plan import Plan, plan, was_cancelled
-from launcher.schedulers.slurm.steps import Deputies, Step
+from launcher.schedulers.slurm.steps import Step, Watchdogs
 from trainer.errors import FatalError
 from trainer.run.admission import abandoned_outcome
-from trainer.run.folder import RunFolder, Submission
-from trainer.run.publisher import Publisher
+from trainer.run.folder import Submission, open_submission
 from trainer.run.records import Failure, Outcome
-from trainer.run.retry import patiently
-from trainer.storage import StorageError, open_storage
+from trainer.storage import StorageError
+from trainer.storage.publisher import Publisher
 
 QUEUE_POLL_SECONDS = 30.0
 """The controller is shared, so it is asked this seldom unless something has happened."""
@@ -40,8 +39,9 @@ class Allocation:
         self._name = os.environ["SLURM_JOB_NAME"].removesuffix(commands.MORE)
         hosts = commands.host_names(os.environ["SLURM_JOB_NODELIST"])
         # The batch host first, since a job that shrinks must keep it.
-        self._steps = [Step(host) for host in sorted(hosts, key=lambda h: h != os.getenv("SLURMD_NODENAME"))]
-        self._deputies = Deputies(self._name)
+        hosts = sorted(hosts, key=lambda host: host != os.getenv("SLURMD_NODENAME"))
+        self._steps = [Step(host, self._recovery.max_failures) for host in hosts]
+        self._watchdogs = Watchdogs(self._name)
         self._wanted = self._nodes.max
         self._planned_for: object = None
         self._successor_nodes = 0
@@ -77,7 +77,7 @@ class Allocation:
             self._next_look = time.monotonic() + FOLDER_POLL_SECONDS
             with contextlib.suppress(StorageError):
                 self._look_at_folder()
-            self._deputies.tend([step.host for step in self._steps if self._leaving or not step.dismissed])
+            self._watchdogs.tend([step.host for step in self._steps if self._leaving or not step.dismissed])
         for step in self._steps:
             if step.has_just_ended():
                 self._next_review = 0.0
@@ -104,8 +104,8 @@ class Allocation:
             self._wanted, self._next_review = requests.nodes, 0.0
 
     def _note_exit(self, step: Step) -> None:
-        _say(f"The agent on {step.host} exited with code {step.code}.")
-        if step.code == exit_codes.FAILED:
+        _say(f"The agent on {step.host} exited with code {step.restarts.code}.")
+        if step.restarts.code == exit_codes.FAILED:
             self._fail(f"The agent on {step.host} ended the run, and could not record why.")
         else:  # Only the folder can say that the run is over: srun also exits with 0 when its node is lost.
             with contextlib.suppress(StorageError):
@@ -120,8 +120,8 @@ class Allocation:
             return self._leave("SLURM is ending it")
         self._forget_lost_hosts(commands.host_names(own.hosts))
         for step in self._steps:
-            if step.crashes > self._recovery.max_failures + 1:  # One may be a loss that SLURM has yet to see.
-                return self._fail(f"The agent on {step.host} keeps exiting with code {step.code}.")
+            if step.restarts.exhausted:
+                return self._fail(f"The agent on {step.host} keeps exiting with code {step.restarts.code}.")
         taken = [job.hosts for job in jobs if job.running]
         changed, oversized = self._planned_for != (self._wanted, taken), self._successor_nodes > self._wanted
         todo = plan(own, jobs, self._wanted, changed=changed, oversized=oversized)
@@ -243,10 +243,7 @@ def _say(text: str) -> None:
 
 def main(run_url: str, number: str, script: str, *srun_arguments: str) -> int:
     try:
-        run = RunFolder(open_storage(run_url))
-        submission = patiently(lambda: run.submission(int(number)), 600.0)
-        if submission is None:
-            raise FatalError(f"{run_url} has no submission {number}. Can the nodes see that storage?")
+        submission = open_submission(run_url, int(number), patience=600.0)
         Allocation(submission, Path(script).read_text(), srun_arguments).run()
         outcome = submission.outcome()
     except (FatalError, StorageError) as error:

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from launcher.schedulers.base import Launch
-from launcher.sections.slurm import time_in_seconds
+from launcher.spec.sections.slurm import time_in_seconds
+from trainer.config.values import is_url
 from trainer.errors import ConfigError
-from trainer.shadowing import PYTHON
+from trainer.process.shadowing import PYTHON
 
 _GPU_DIRECTIVES = {"gres", "gpus-per-node"}
 
@@ -70,7 +71,7 @@ def job_name(launch: Launch) -> str:
 
 def log_stem(launch: Launch) -> Path:
     spec = launch.spec
-    usual = "slurm-logs" if "://" in spec.run_url else f"{spec.run_url}/slurm"
+    usual = "slurm-logs" if is_url(spec.run_url) else f"{spec.run_url}/slurm"
     return launch.workdir / Path(spec.slurm.log_dir or usual).expanduser() / job_name(launch)
 
 
@@ -124,7 +125,7 @@ def _pyxis(launch: Launch, image: str) -> list[str]:
 
 def _mounts(launch: Launch) -> str:
     spec = launch.spec
-    own = [str(launch.workdir), *([] if "://" in spec.run_url else [spec.run_url])]
+    own = [str(launch.workdir), *([] if is_url(spec.run_url) else [spec.run_url])]
     for path in own:
         if "," in path or ":" in path:
             raise ConfigError(f"{path} cannot be mounted in a container, since it holds ',' or ':'.")

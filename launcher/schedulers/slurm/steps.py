@@ -1,41 +1,37 @@
-"""A job's agents and deputies. Each has its own srun, so that none is ended for the loss of another."""
+"""A job's agents and watchdogs. Each has its own srun, so that none is ended for the loss of another."""
 
 import contextlib
 import os
 import signal
 import subprocess
 import threading
-import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from components import budget, exit_codes
-from trainer.shadowing import PYTHON
+from components.lifecycle import exit_codes
+from components.lifecycle.restarts import Restarts
+from trainer.process.shadowing import PYTHON
 
-RETURN_SECONDS = 5.0
-"""How long a node that left stays away. By then it shows whether the whole job is ending."""
-STEADY_SECONDS = 600.0
-"""An agent that has lived this long has its earlier crashes forgiven."""
+SHORTEST_PAUSE_SECONDS = 5.0
+"""Before an agent starts again. By then it shows whether its node is lost, or the whole job is ending."""
 
 
-@dataclass
 class Step:
-    host: str
-    srun: subprocess.Popen[bytes] | None = None
-    start_at: float = 0.0
-    code: int | None = None
-    """How the agent last ended."""
-    crashes: int = 0
-    dismissed: bool = False
+    def __init__(self, host: str, max_failures: int) -> None:
+        self.host = host
+        # One more, since one may be a loss that SLURM has yet to see.
+        self.restarts = Restarts(max_failures + 1, shortest_pause=SHORTEST_PAUSE_SECONDS)
+        self.srun: subprocess.Popen[bytes] | None = None
+        self.dismissed = False
 
     @property
     def left(self) -> bool:
-        return self.srun is None and exit_codes.has_left(self.code)
+        return self.srun is None and exit_codes.has_left(self.restarts.code)
 
     def start_if_due(self, arguments: Sequence[str]) -> None:
-        if self.srun or self.dismissed or time.monotonic() < self.start_at:
+        if self.srun or self.dismissed or not self.restarts.due:
             return
-        self.srun, self.start_at = _srun(self.host, "agent", arguments), time.monotonic()
+        self.srun = _srun(self.host, "agent", arguments)
+        self.restarts.started()
 
     def dismiss(self, *, telling: bool = True) -> None:
         """srun passes SIGUSR1 on, whereas SIGTERM would make it kill the agent."""
@@ -46,15 +42,14 @@ class Step:
     def has_just_ended(self) -> bool:
         if self.srun is None or self.srun.poll() is None:
             return False
-        now, self.code, self.srun = time.monotonic(), self.srun.returncode, None
-        if not exit_codes.has_left(self.code):
-            self.crashes = 1 if now - self.start_at > STEADY_SECONDS else self.crashes + 1
-        self.start_at = now + max(RETURN_SECONDS, budget.backoff_seconds(self.crashes))
+        code, self.srun = self.srun.returncode, None
+        # srun also exits with 0 when its node is lost.
+        self.restarts.exited(code, crashed=not exit_codes.has_left(code))
         return True
 
 
-class Deputies:
-    """Runs `deputy` on two of the other nodes, far apart in case a whole rack goes with the batch host."""
+class Watchdogs:
+    """Runs `watchdog` on two of the other nodes, far apart in case a whole rack goes with the batch host."""
 
     def __init__(self, job_name: str) -> None:
         self._job_name = job_name
@@ -68,8 +63,8 @@ class Deputies:
             srun.terminate()
             threading.Thread(target=srun.wait, daemon=True).start()
         for host in wanted - self._sruns.keys():
-            deputy = [*PYTHON, "-m", "launcher.schedulers.slurm.deputy", self._job_name, hosts[0]]
-            self._sruns[host] = _srun(host, "deputy", deputy, stdin=subprocess.PIPE)
+            watchdog = [*PYTHON, "-m", "launcher.schedulers.slurm.watchdog", self._job_name, hosts[0]]
+            self._sruns[host] = _srun(host, "watchdog", watchdog, stdin=subprocess.PIPE)
         for srun in self._sruns.values():
             assert srun.stdin
             with contextlib.suppress(OSError):

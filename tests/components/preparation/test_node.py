@@ -12,7 +12,7 @@ import pytest
 
 from components.preparation import prepare, scratch
 from launcher.freezing.freezer import freeze
-from launcher.spec import load_spec
+from launcher.spec.model import load_spec
 from tests.support.runs import LAUNCHER
 from trainer.errors import ConfigError
 from trainer.run import admission, code

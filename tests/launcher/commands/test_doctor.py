@@ -4,10 +4,10 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from launcher import gpu_checkup
 from launcher.cli import launcher
+from launcher.commands import gpu_checkup
 from tests.support.spec_files import spec_file
-from trainer.device_check import run_kernel
+from trainer.devices.check import run_kernel
 
 
 def doctor(*arguments):

@@ -7,7 +7,7 @@ import tarfile
 import pytest
 
 from launcher.freezing.freezer import freeze
-from launcher.spec import load_spec
+from launcher.spec.model import load_spec
 from tests.support.spec_files import SMALLEST, spec_file
 from trainer.errors import ConfigError
 

@@ -7,8 +7,8 @@ import threading
 from collections import Counter
 
 from tests.support.tasks.probe import Probe
-from trainer.storage.directory import DirectoryStorage
-from trainer.storage.s3 import S3Storage
+from trainer.storage.directory.backend import DirectoryStorage
+from trainer.storage.s3.backend import S3Storage
 
 
 class CrashingProbe(Probe):

@@ -27,7 +27,8 @@ import torch
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
-from trainer import group, nccl, nccl_settings, torch_private
+from trainer import torch_private
+from trainer.distributed import group, nccl, nccl_settings
 
 _this_thread = threading.local()
 _aborting = threading.Event()

@@ -101,7 +101,7 @@ class Deep(Task):
     """Many buckets, one layer that no step uses, and optionally one shared under reentrant checkpointing."""
 
     def __init__(self, reentrant=False):
-        from trainer import gradients
+        from trainer.distributed import gradients
 
         gradients.BUCKET_BYTES = 64
         self.model = nn.ModuleList(nn.Linear(4, 4) for _ in range(5))

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from trainer.checkpoint import saver as saver_module
-from trainer.checkpoint.catalog import Manifest
-from trainer.checkpoint.pinning import pinned_bytes
 from trainer.checkpoint.saver import Saver
 from trainer.config.model import Checkpoint
-from trainer.group import Group
+from trainer.distributed.group import Group
+from trainer.run.catalog import Manifest
+from trainer.tensors.pinning import pinned_bytes
 
 STATE = {str(index): torch.ones(300_000) for index in range(32)}
 BYTES = sum(tensor.nbytes for tensor in STATE.values())
@@ -32,9 +32,9 @@ def node(monkeypatch):
 
 
 def regroup(savers):
-    standings = [saver.standing() for saver in savers]
+    summaries = [saver.summary() for saver in savers]
     for rank, saver in enumerate(savers):
-        saver.regroup(Group(rank=rank, size=len(savers), generation=2), standings)
+        saver.regroup(Group(rank=rank, size=len(savers), generation=2), summaries)
     return [saver.in_flight is not None for saver in savers]
 
 

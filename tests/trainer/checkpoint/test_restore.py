@@ -9,10 +9,10 @@ import torch
 
 from tests.support.groups import train_probe_on
 from tests.support.runs import assert_same_bits
-from trainer.checkpoint.catalog import Catalog, CheckpointId, Manifest, retained
 from trainer.errors import CheckpointError, ConfigError
+from trainer.run.catalog import Catalog, CheckpointId, Manifest, retained
 from trainer.storage import StorageError
-from trainer.storage.directory import DirectoryStorage
+from trainer.storage.directory.backend import DirectoryStorage
 
 CONSTANT = {"schedule": {"name": "constant"}}
 

@@ -15,9 +15,9 @@ from tests.support.fault_proxy import Fault
 from tests.support.groups import fit_on, train_probe_on
 from tests.support.runs import assert_same_bits, signal_family, wait_until
 from tests.support.tasks.crashing import CrashingProbe
-from trainer.checkpoint.catalog import Catalog
+from trainer.run.catalog import Catalog
 from trainer.storage import StorageError
-from trainer.storage.directory import DirectoryStorage
+from trainer.storage.directory.backend import DirectoryStorage
 
 CONSTANT = {"schedule": {"name": "constant"}}
 OFTEN = {"every": "5 steps"}

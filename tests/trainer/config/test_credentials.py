@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.support.spec_files import SMALLEST, refusal, spec_file
-from trainer.config.reader import read_config
+from trainer.config.reading.reader import read_config
 
 SECRET = "hunter2"
 

@@ -1,8 +1,8 @@
 import pytest
 from jsonschema import Draft7Validator
 
-from launcher.schema import json_schema
-from launcher.spec import Spec, load_spec
+from launcher.spec.model import Spec, load_spec
+from launcher.spec.schema import json_schema
 from tests.support.spec_files import spec_file
 from trainer.errors import ConfigError
 

@@ -9,12 +9,12 @@ import yaml
 from PIL import Image
 from safetensors.torch import load_file
 
-from launcher.spec import load_spec
+from launcher.spec.model import load_spec
 from tests.support.recipe_files import EXAMPLES, TINY
 from tests.support.runs import assert_same_bits, merged
-from trainer.config.reader import read_config
+from trainer.config.reading.reader import read_config
 from trainer.config.tasks import RECIPES
-from trainer.standalone import run_standalone
+from trainer.standalone.fitting import run_standalone
 
 
 @pytest.fixture

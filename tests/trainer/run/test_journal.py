@@ -2,8 +2,8 @@ import math
 
 from trainer.run import journal
 from trainer.run.journal import Follower, Journal, read_history
-from trainer.run.publisher import Publisher
 from trainer.storage import open_storage
+from trainer.storage.publisher import Publisher
 
 
 def test_a_follower_gets_each_row_once_across_segments(tmp_path, monkeypatch):

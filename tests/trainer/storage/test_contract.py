@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.object_stores import SeaweedFS
 from trainer.storage import MissingObject, StorageError, check_storage, open_storage
-from trainer.storage.s3_object import PART_SIZE
+from trainer.storage.s3.transfer import PART_SIZE
 
 LARGE = 2 * PART_SIZE + 12345
 REAL_SERVERS = [pytest.param(name, marks=pytest.mark.services) for name in ("minio", "seaweedfs")]

@@ -1,1 +1,1 @@
-"""Reads folders and manifests as people save them, and names the file when one is wrong."""
+"""The recipes' datasets, and how they crop, flip and tokenise."""

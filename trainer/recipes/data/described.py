@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from trainer.recipes.data.augment import resize
-from trainer.recipes.data.folders import list_images
-from trainer.recipes.data.images import image_size, read_image
-from trainer.recipes.data.manifest import Row, read_manifest
-from trainer.recipes.data.sets import Decoded, locate
-from trainer.recipes.data.survey import survey
 from trainer.recipes.data.vocabulary import Vocabulary
+from trainer.recipes.files.folders import list_images
+from trainer.recipes.files.images import image_size, read_image
+from trainer.recipes.files.manifest import Row, read_manifest
+from trainer.recipes.files.sets import Decoded, locate
+from trainer.recipes.files.survey import survey
 from trainer.recipes.metrics.text import words
 
 

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from trainer.errors import ConfigError
 from trainer.recipes.data.augment import crop, random_corner, random_flips
-from trainer.recipes.data.images import image_size, read_image
-from trainer.recipes.data.masks import IGNORED, Labels, read_mask
-from trainer.recipes.data.sets import Decoded, Files
-from trainer.recipes.data.survey import survey
+from trainer.recipes.files.images import image_size, read_image
+from trainer.recipes.files.masks import IGNORED, Labels, read_mask
+from trainer.recipes.files.sets import Decoded, Files
+from trainer.recipes.files.survey import survey
 
 ROLES = ("images", "masks")
 

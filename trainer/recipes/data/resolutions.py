@@ -7,10 +7,10 @@ from torch import Tensor
 
 from trainer.errors import ConfigError
 from trainer.recipes.data.augment import crop, random_corner, random_flips, resize
-from trainer.recipes.data.images import image_size, read_image
-from trainer.recipes.data.manifest import has_columns
-from trainer.recipes.data.sets import Decoded, Files, Place, find_images, find_pairs, locate, role_folders
-from trainer.recipes.data.survey import survey
+from trainer.recipes.files.images import image_size, read_image
+from trainer.recipes.files.manifest import has_columns
+from trainer.recipes.files.sets import Decoded, Files, Place, find_images, find_pairs, locate, role_folders
+from trainer.recipes.files.survey import survey
 
 ROLES = ("lr", "hr")
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from torch import Tensor
 
 from trainer.recipes.data.augment import centre_square, random_flips, random_square
-from trainer.recipes.data.images import image_size, read_image
-from trainer.recipes.data.sets import Decoded, Files
-from trainer.recipes.data.survey import survey
+from trainer.recipes.files.images import image_size, read_image
+from trainer.recipes.files.sets import Decoded, Files
+from trainer.recipes.files.survey import survey
 
 
 class Squares:

@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from trainer.errors import ConfigError
 from trainer.recipes.metrics.text import words
+from trainer.text import decode
 
 PAD, START, END, UNKNOWN = range(4)
 _SPECIAL = ["<pad>", "<start>", "<end>", "<unknown>"]
@@ -31,7 +32,7 @@ class Vocabulary:
     def from_file(cls, path: Path) -> Self:
         """One word a line, as `as_text` gives them."""
         try:
-            listed = path.read_text(encoding="utf-8-sig").split()
+            listed = decode(path.read_bytes()).split()
         except (OSError, UnicodeDecodeError) as error:
             raise ConfigError(f"The vocabulary {path.absolute()} cannot be read: {error}") from None
         return cls([word for word in listed if word not in _SPECIAL])

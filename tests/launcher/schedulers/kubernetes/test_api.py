@@ -4,8 +4,8 @@ import socket
 import pytest
 import yaml
 
-from launcher import submitting
-from launcher.runs import run_status
+from launcher.runs import submitting
+from launcher.runs.status import run_status
 from launcher.schedulers import find_scheduler
 from launcher.schedulers.kubernetes.api import Api, has_context
 from tests.support.launches import launch_in

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from components import exit_codes
+from components.lifecycle import exit_codes
 from launcher.schedulers import find_scheduler
 from launcher.schedulers.kubernetes import manifests
 from launcher.schedulers.kubernetes.api import GROUPS

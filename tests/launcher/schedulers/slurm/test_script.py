@@ -6,7 +6,7 @@ import pytest
 
 from launcher.schedulers.slurm import script
 from launcher.schedulers.slurm.script import job_name, render_script
-from launcher.sections.slurm import time_in_seconds
+from launcher.spec.sections.slurm import time_in_seconds
 from tests.support.launches import launch_in
 from trainer.errors import ConfigError
 

@@ -1,0 +1,1 @@
+"""How a node's processes end, and when they are started again."""

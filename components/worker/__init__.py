@@ -1,0 +1,1 @@
+"""A worker process, which an agent forks for each GPU."""

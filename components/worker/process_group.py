@@ -1,0 +1,114 @@
+"""A gloo or NCCL backend for one generation, made and dropped so that neither can block a survivor."""
+
+import os
+import threading
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from components.rendezvous.generation import Generation
+from components.rendezvous.messages import Verdict
+from components.rendezvous.network import interface_of
+from trainer import torch_private
+from trainer.distributed import nccl, nccl_settings
+from trainer.distributed.group import Group, as_group_broken
+from trainer.distributed.stalls import EVERYONE_WAITED, watch_for_stall
+from trainer.errors import GroupBroken
+
+CONNECT_TIMEOUT = timedelta(seconds=60)
+NCCL_TIMED_OUT = "an NCCL collective timed out"
+
+
+def connect(
+    generation: Generation,
+    device: torch.device,
+    collective_timeout: float,
+    hang_timeout: float | None = None,
+    all_to_all: bool = False,
+) -> Group:
+    """`all_to_all` says whether the group will use that collective."""
+    assert generation.roster and generation.rank is not None
+    members = generation.roster.members
+    group = Group(
+        rank=generation.rank,
+        size=len(members),
+        generation=generation.number,
+        device=device,
+        elastic=True,
+        enough=len(generation.roster.nodes) >= generation.context.rules.min_nodes,
+        broken=generation.ended,
+        newcomers=generation.newcomers,
+        local_rank=sum(member.node == generation.context.node for member in members[: generation.rank]),
+    )
+    if group.size == 1:
+        return group
+    finished, errors = threading.Event(), list[Exception]()
+
+    def make() -> None:
+        try:
+            with as_group_broken():
+                store = generation.connect("group")
+                stalled = Verdict(cause="lost", detail=EVERYONE_WAITED)
+                patience = hang_timeout or collective_timeout
+                watch_for_stall(group, store, patience, lambda: generation.propose(stalled))
+                timeout = timedelta(seconds=collective_timeout)
+                if nccl.backend_name(device) == "nccl":
+                    _start_nccl(group, generation, store, timeout)
+                    group.warm_up(all_to_all=all_to_all)
+                else:
+                    where = (store, group.rank, group.size, generation.own_address())
+                    group.backend = generation.context.network.connect_gloo(
+                        *where, connect_timeout=CONNECT_TIMEOUT, timeout=timeout
+                    )
+        except Exception as error:
+            errors.append(error)
+        finished.set()
+
+    # Connecting blocks until its timeout if a member dies meanwhile, and for good on a frozen store.
+    threading.Thread(target=make, name="connect", daemon=True).start()
+    try:
+        while not generation.ended.is_set():
+            if finished.wait(0.02):
+                if errors:
+                    raise errors[0]
+                return group
+        raise GroupBroken
+    except GroupBroken:
+        group.abort()
+        raise
+
+
+def drop(group: Group) -> None:
+    """Closing gloo's sockets fails the collectives that other survivors have pending, and so on around."""
+    if isinstance(group.backend, nccl.Nccl):
+        group.broken.wait()  # Peers should learn of the end from its verdict, not from a torn collective.
+        group.abort()
+    remains = [group.backend, *group.pending]
+    group.backend, group.pending = None, []
+    # gloo's destructor waits for the collectives in flight.
+    threading.Thread(target=remains.clear, name="drop-group", daemon=True).start()
+
+
+def _start_nccl(group: Group, generation: Generation, store: Any, timeout: timedelta) -> None:
+    nccl_settings.prepare_process()
+    if interface := interface_of(generation.own_address()):
+        nccl_settings.set_default("NCCL_SOCKET_IFNAME", f"={interface}")
+    os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", str(CONNECT_TIMEOUT.seconds))
+    torch.get_device_module(group.device).set_device(group.device)
+    options = torch_private.nccl_options(f"generation-{group.generation}", group.size, timeout)
+    backend: Any = dist.ProcessGroupNCCL(store, group.rank, group.size, options)
+    backend.eager_connect_single_device(group.device)
+    group.backend = nccl.Nccl(backend, group.device)
+    # From a thread, because the training thread may be waiting for a device that a collective holds.
+    threading.Thread(
+        target=abort_when_ended, args=(group.backend, generation), name="nccl-abort", daemon=True
+    ).start()
+
+
+def abort_when_ended(backend: Any, generation: Generation) -> None:
+    while not generation.ended.wait(1.0):
+        if torch_private.has_timed_out(backend):
+            generation.propose(Verdict(cause="lost", detail=NCCL_TIMED_OUT))
+    backend.abort()

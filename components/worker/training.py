@@ -1,0 +1,181 @@
+"""A worker builds the task once, then trains in one group after another."""
+
+from components.lifecycle import exit_codes
+from components.rendezvous.generation import Generation
+from components.rendezvous.joining import Rendezvous
+from components.rendezvous.messages import Roster, Rules, Verdict
+from components.rendezvous.transport import Transport
+from components.worker import process_group
+from components.worker.assignment import Assignment
+from trainer.devices.runtime import set_up_process
+from trainer.distributed import nccl_settings
+from trainer.distributed.group import Group
+from trainer.distributed.nccl import Nccl
+from trainer.distributed.stalls import EVERYONE_WAITED
+from trainer.errors import GroupBroken
+from trainer.loop.trainer import Exit, Observer, Trainer
+from trainer.process.loading import build_task
+from trainer.process.status import Stop, WorkerStatus
+from trainer.run.folder import Submission
+from trainer.storage.publisher import Publisher
+from trainer.training.workload import Workload
+
+MOST_FRUITLESS_GROUPS = 5
+"""Of the same members, with no step done. Then something is wrong that regrouping does not cure."""
+
+
+class Worker:
+    def __init__(
+        self,
+        submission: Submission,
+        assignment: Assignment,
+        status: WorkerStatus,
+        publisher: Publisher,
+        observer: Observer | None = None,
+        transport: Transport | None = None,
+    ) -> None:
+        self._config = config = submission.task_config
+        self._status = status
+        status.expect(config.recovery.slow_timeout)
+        runtime = set_up_process(config, assignment.local_rank, assignment.workers_on_host)
+        # All that is slow comes before joining, so that the others barely pause.
+        self._trainer = Trainer(
+            submission, Workload(build_task(config), config, runtime), status, publisher, observer
+        )
+        nodes, recovery = config.resources.nodes, config.recovery
+        self._rendezvous = Rendezvous(
+            submission.run,
+            submission.number,
+            Rules(
+                nodes.min,
+                nodes.max,
+                recovery.heartbeat_timeout,
+                recovery.join_window,
+                recovery.min_nodes_timeout,
+            ),
+            member_id=assignment.member_id,
+            node=assignment.node,
+            report=self._trainer.events.record,
+            storage_patience=config.checkpoint.max_age,
+            transport=transport,
+        )
+        self._previous: Generation | None = None
+        self._checked_network = False
+        self._fruitless: list[tuple[set[str], int]] = []
+
+    def run(self) -> int:
+        while True:
+            self._status.wait_for_others()
+            generation = self._rendezvous.join(giving_up=lambda: self._status.stop != Stop.NO)
+            if generation is None:
+                return exit_codes.LEFT
+            try:
+                exit = self._train(generation)
+            except GroupBroken as error:
+                self._refuse_to_go_in_circles(generation, error)
+                continue
+            if exit in (Exit.SUCCEEDED, Exit.CANCELLED):
+                return exit_codes.OVER
+            if exit in (Exit.PREEMPTED, Exit.LEAVING):
+                return exit_codes.LEFT
+
+    def _refuse_to_go_in_circles(self, generation: Generation, error: GroupBroken) -> None:
+        assert generation.roster
+        detail = generation.verdict.detail
+        # Otherwise only the worker that met the backend's error can say what it was.
+        if not (words := detail if detail in (process_group.NCCL_TIMED_OUT, EVERYONE_WAITED) else str(error)):
+            return
+        attempt = (_ids(generation.roster), self._trainer.state.step)
+        self._fruitless = [earlier for earlier in self._fruitless if earlier == attempt] + [attempt]
+        if len(self._fruitless) >= MOST_FRUITLESS_GROUPS:
+            nodes = ", ".join(map(str, generation.roster.nodes.values()))
+            raise ConnectionError(
+                f"The workers of {nodes} are all alive, yet cannot communicate: {words}"
+            ) from error
+
+    def _train(self, generation: Generation) -> Exit:
+        group, verdict = None, Verdict(cause="lost")
+        try:
+            group = self._connect(generation)
+            exit = self._trainer.train(group)
+            verdict = self._agree_on_verdict(generation, group, exit)
+        except GroupBroken:
+            self._leave(generation, group, verdict)
+            raise
+        if exit in (Exit.NEWCOMERS, Exit.OTHERS_LEAVING):
+            self._leave(generation, group, verdict)
+        return exit
+
+    def _connect(self, generation: Generation) -> Group:
+        previous, self._previous = self._previous, generation
+        # If regrouping itself stalls, the agent replaces this worker.
+        recovery, device = self._config.recovery, self._trainer.workload.runtime.device
+        self._status.expect(2 * recovery.hang_timeout + process_group.CONNECT_TIMEOUT.total_seconds())
+        group = process_group.connect(
+            generation, device, recovery.collective_timeout, recovery.hang_timeout, self._config.train.bitwise
+        )
+        group.cause = previous.verdict.cause if previous else None
+        if group.rank == 0:
+            self._announce(generation, previous, group)
+        if isinstance(group.backend, Nccl) and group.local_rank == 0:
+            self._warn_of_tcp(generation)
+        return group
+
+    def _warn_of_tcp(self, generation: Generation) -> None:
+        assert generation.roster
+        hosts = {node.host for node in generation.roster.nodes.values()}
+        if len(hosts) > 1 and not self._checked_network:
+            self._checked_network = True
+            if reason := nccl_settings.why_no_rdma():
+                message = f"WARNING: {generation.context.node} exchanges gradients over TCP. {reason}"
+                self._trainer.events.record("network", message)
+
+    def _agree_on_verdict(self, generation: Generation, group: Group, exit: Exit) -> Verdict:
+        if exit is Exit.NEWCOMERS:
+            return Verdict.model_validate_json(
+                group.decide(Verdict(cause="joined", joining=generation.joining).model_dump_json)
+            )
+        if exit in (Exit.LEAVING, Exit.OTHERS_LEAVING):
+            leaving = group.gather(self._rendezvous.member.id if exit is Exit.LEAVING else None)
+            return Verdict(cause="left", gone=tuple(filter(None, leaving)))
+        return Verdict(cause="left")
+
+    def _leave(self, generation: Generation, group: Group | None, verdict: Verdict) -> None:
+        generation.propose(verdict)
+        if group:
+            self._status.expect(self._config.recovery.hang_timeout)
+            process_group.drop(group)
+        member = self._rendezvous.member
+        if self._trainer.has_state and member.since is None:
+            self._rendezvous.member = member.replace(since=generation.number)
+
+    def _announce(self, generation: Generation, previous: Generation | None, group: Group) -> None:
+        assert generation.roster
+        before = previous.roster.members if previous and previous.roster else ()
+        now = _ids(generation.roster)
+        gone = [
+            {"rank": rank, "node": member.node.name, "host": member.node.host}
+            for rank, member in enumerate(before)
+            if member.id not in now
+        ]
+        cause = previous.verdict.cause if previous else "started"
+        parts = [f"{'Training' if group.enough else 'Waiting for more nodes'} with {group.size} workers"]
+        parts[0] += f" on {len(generation.roster.nodes)} nodes"
+        verb = "left" if cause == "left" else "was lost"
+        parts += [f"rank {one['rank']} ({one['node']}, host {one['host']}) {verb}" for one in gone]
+        if previous and previous.verdict.detail:
+            parts.append(previous.verdict.detail)
+        self._trainer.events.record(
+            "group",
+            "; ".join(parts),
+            cause=cause,
+            generation=group.generation,
+            step=self._trainer.state.step,
+            world_size=group.size,
+            nodes=[member.node.name for member in generation.roster.members],
+            gone=gone,
+        )
+
+
+def _ids(roster: Roster) -> set[str]:
+    return {member.id for member in roster.members}

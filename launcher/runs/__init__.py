@@ -1,0 +1,1 @@
+"""Submitting runs, finding them, and telling their state."""

@@ -1,0 +1,99 @@
+"""Finds runs, and works out their state from the folder and, while it matters, from the scheduler."""
+
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from launcher.schedulers import find_scheduler
+from launcher.schedulers.base import JobState, Scheduler
+from launcher.spec.model import locate_run
+from trainer.config.values import is_url
+from trainer.errors import ConfigError, FatalError
+from trainer.run.admission import abandoned_outcome
+from trainer.run.folder import RunFolder, Submission
+from trainer.run.liveness import state_of_job
+from trainer.run.records import Failure, Outcome, Progress, State
+from trainer.storage import open_storage
+
+
+class RunStatus(Progress):
+    name: str
+    url: str
+    scheduler: str
+    submission: int
+    state: State
+    error: Failure | None = None
+    reason: str | None = None
+    """What the scheduler says of nodes that are not running."""
+    checkpoint_age: float | None = None
+
+    @property
+    def is_live(self) -> bool:
+        return self.state in ("pending", "running") or self.requeued
+
+    requeued: bool = False
+    """Preempted, and its scheduler will bring it back."""
+
+
+def find_run(reference: str) -> RunFolder:
+    """The run that a spec file, a folder or a URL stands for."""
+    if not is_url(reference) and Path(reference).is_file():
+        url, s3 = locate_run(Path(reference))
+        os.environ.update(s3.environment())  # For the processes that a command starts, too.
+        return RunFolder(open_storage(url))
+    return RunFolder(open_storage(reference))
+
+
+def find_submission(reference: str) -> Submission:
+    run = find_run(reference)
+    if submission := run.latest_submission():
+        return submission
+    if Path(reference).is_file():
+        raise ConfigError(f"There is no run at {run.url} yet. Start it with: launcher submit {reference}")
+    raise ConfigError(f"{reference} is neither a spec file nor a run's folder. `launcher list` shows runs.")
+
+
+def ask_scheduler(submission: Submission, handle: dict[str, Any]) -> JobState:
+    return find_scheduler(submission.record.scheduler).status(submission, handle)
+
+
+def job_state(submission: Submission, scheduler: Scheduler | None = None) -> JobState:
+    return state_of_job(submission, scheduler.status if scheduler else ask_scheduler)
+
+
+def run_status(submission: Submission, scheduler: Scheduler | None = None) -> RunStatus:
+    outcome, job = submission.outcome(), JobState(alive=False)
+    if outcome is None:
+        try:
+            job = job_state(submission, scheduler)
+        except FatalError as error:
+            job = JobState(alive=True, reason=f"{submission.record.scheduler} cannot be asked: {error}")
+        if not job.alive:  # Read again, since it may have ended in between.
+            outcome = submission.outcome() or abandon(submission, job)
+    own_progress = (outcome and outcome.progress) or submission.progress()
+    progress = own_progress or submission.run.last_progress() or Progress()
+    facts: dict[str, Any] = dict(progress)
+    if outcome:
+        facts |= {"state": outcome.state, "error": outcome.error, "seconds_left": None}
+    elif own_progress is None:
+        facts |= {"state": "pending", "world_size": 0}
+    elif progress.activity == "preempted":
+        facts |= {"state": "preempted", "requeued": True}
+    else:
+        facts |= {"state": "running"}
+    return RunStatus(
+        **facts,
+        name=submission.run.name,
+        url=submission.run.url,
+        scheduler=submission.record.scheduler,
+        submission=submission.number,
+        reason=job.reason,
+        checkpoint_age=progress.checkpoint_time and max(0.0, time.time() - progress.checkpoint_time),
+    )
+
+
+def abandon(submission: Submission, job: JobState) -> Outcome:
+    if job.cancelled:
+        return Outcome(state="cancelled", progress=submission.progress())
+    return abandoned_outcome(submission, Failure(kind="lost", message=job.reason) if job.reason else None)

@@ -1,0 +1,143 @@
+"""From a spec to a job: the checks, the record in the run's folder, and the call to the scheduler."""
+
+import contextlib
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from launcher.freezing.freezer import freeze
+from launcher.gpus import is_mig_slice, visible_gpus
+from launcher.runs.status import ask_scheduler
+from launcher.schedulers.base import Launch, Scheduler
+from launcher.spec.model import Spec
+from trainer.errors import FatalError
+from trainer.run import admission, code
+from trainer.run.folder import RunFolder, Submission
+from trainer.run.liveness import refuse_if_live
+from trainer.run.records import Failure, FrozenCode, Outcome, Submitted
+from trainer.storage import StorageError, check_storage, open_storage
+
+
+def dry_run(spec: Spec, workdir: Path, scheduler: Scheduler, *, attached: bool) -> str:
+    return scheduler.render(next_launch(with_gpus(spec, scheduler)[0], workdir, attached=attached))
+
+
+def with_gpus(spec: Spec, scheduler: Scheduler) -> tuple[Spec, str | None]:
+    """The spec with `gpus: auto` settled, and a warning if it trains on CPUs where that may surprise."""
+    resources = spec.resources
+    if resources.gpus != "auto" and "gpus" in resources.model_fields_set:
+        return spec, None
+    gpus = scheduler.local_gpus()
+    if resources.gpus != "auto":
+        return spec, admission.idle_gpu_warning(spec, 0 if gpus is None else len(gpus or visible_gpus()))
+    if gpus is None:
+        return admission.settle_gpus(spec, 0), admission.AUTO_ON_A_CLUSTER
+    each, reason = len(gpus) // resources.nodes.max, None
+    if any(map(is_mig_slice, gpus)):
+        each = min(each, 1)  # CUDA shows a process only one of them.
+    if gpus and not each:
+        reason = f"its {resources.nodes.max} nodes need a GPU each, and this machine has {len(gpus)}."
+    elif not gpus and visible_gpus():
+        reason = "this build of torch cannot use the machine's GPUs. Install its CUDA build."
+    return admission.settle_gpus(spec, each), reason and f"WARNING: This run trains on CPUs, since {reason}"
+
+
+def next_launch(spec: Spec, workdir: Path, *, attached: bool) -> Launch:
+    """Writes nothing, and treats a storage that it cannot reach as empty."""
+    run = RunFolder(open_storage(spec.run_url, spec.s3))
+    try:
+        previous, spec = run.latest_submission(), _resolved(spec, run)
+    except StorageError:
+        previous, spec = None, _resolved(spec, None)
+    return Launch(spec, workdir, previous.number + 1 if previous else 1, attached)
+
+
+def _resolved(spec: Spec, run: RunFolder | None) -> Spec:
+    return spec.with_config(admission.resolve(spec.config(), run, spec.resources.most_workers))
+
+
+class Draft(NamedTuple):
+    """A submission that has passed the checks and whose code is stored, but is not admitted yet."""
+
+    run: RunFolder
+    previous: Submission | None
+    record: Submitted
+    launch: Launch
+
+
+def draft(spec: Spec, workdir: Path, name: str, scheduler: Scheduler, *, attached: bool) -> Draft | None:
+    """None if the run has finished already."""
+    run = RunFolder(open_storage(spec.run_url, spec.s3))
+    check_storage(run.storage)
+    previous = run.latest_submission()
+    if previous:
+        refuse_if_live(previous, ask_scheduler)
+    spec, warning = with_gpus(spec, scheduler)
+    spec = _resolved(spec, run)
+    if previous and admission.is_finished(previous, spec.config()):
+        return None
+    if warning:
+        print(f"\n{warning}\n", file=sys.stderr)
+    record = admission.next_record(previous, spec, name, workdir)
+    launch = Launch(spec, workdir, record.number, attached)
+    scheduler.check(launch)
+    record = record.replace(code=_store_code(launch, scheduler, run, previous))
+    return Draft(run, previous, record, launch)
+
+
+def submit(
+    spec: Spec, workdir: Path, name: str, scheduler: Scheduler, *, attached: bool
+) -> Submission | None:
+    """Starts or resumes the run. None if it has finished already."""
+    if (drafted := draft(spec, workdir, name, scheduler, attached=attached)) is None:
+        return None
+    run, previous, record, launch = drafted
+    submission = admission.admit(run, previous, record)
+    try:
+        submission.set_handle(scheduler.submit(launch, submission))
+    except BaseException as error:
+        failure = Failure(kind="fatal", message=f"The submit failed: {str(error) or type(error).__name__}")
+        with contextlib.suppress(StorageError):
+            submission.end(Outcome(state="failed", error=failure))
+        raise
+    return submission
+
+
+def _store_code(
+    launch: Launch, scheduler: Scheduler, run: RunFolder, previous: Submission | None
+) -> FrozenCode:
+    frozen = freeze(launch.spec, launch.workdir, nodes_see_workdir=scheduler.sees_workdir)
+    code.store(run.storage, frozen.archive)
+    if frozen.note:
+        print(frozen.note, file=sys.stderr)
+    if previous and previous.record.code and previous.record.code.digest != frozen.code.digest:
+        print(f"The code has changed since submission {previous.number}. The run goes on with the new code.")
+    return frozen.code
+
+
+def cancel(submission: Submission, scheduler: Scheduler) -> None:
+    """Returns once the run has saved and its nodes are gone, or its grace period is well over."""
+    submission.request(cancel=True)
+    try:
+        _end_job(submission, scheduler)
+    except FatalError as error:
+        # Nodes obey the folder by themselves, and a cluster that is gone must not keep the run live for ever.
+        patience = submission.config.recovery.grace_period
+        print(f"{error}\nIts job may be left over. Any nodes get {patience:g} s to save.", file=sys.stderr)
+        deadline = time.monotonic() + patience
+        while time.monotonic() < deadline and not submission.outcome():
+            time.sleep(0.2)
+    submission.end(admission.abandoned_outcome(submission))
+
+
+def _end_job(submission: Submission, scheduler: Scheduler) -> None:
+    if handle := submission.handle():
+        scheduler.cancel(submission, handle)
+    deadline = time.monotonic() + submission.config.recovery.grace_period + 30
+    # A standalone run's process may live on after its training.
+    lingers = submission.record.scheduler == "standalone"
+    while handle and time.monotonic() < deadline and scheduler.status(submission, handle).alive:
+        if lingers and submission.outcome():
+            break
+        time.sleep(0.2)

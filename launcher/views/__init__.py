@@ -1,0 +1,1 @@
+"""How runs are shown: in a terminal, and as a web page."""

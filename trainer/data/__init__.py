@@ -1,0 +1,1 @@
+"""Which samples make which step, and how they get to the device."""

@@ -1,0 +1,108 @@
+"""Reads batches, in this process or in others. One loader item is one whole, seeded micro-batch."""
+
+import math
+import signal
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
+
+from trainer import torch_private
+from trainer.data.plan import MicroBatch
+from trainer.process import seeds
+from trainer.process.stop_signals import STOP_SIGNALS
+from trainer.task import Source
+from trainer.tensors.batches import map_leaves
+
+
+class _Fetcher(Dataset[Any]):
+    def __init__(self, sources: Mapping[str, Mapping[str, Source]]) -> None:
+        self._sources = sources
+
+    def __getitem__(self, job: MicroBatch | None) -> Any:
+        if job is None:
+            return None
+        seeds.seed_globals(job.seed)
+        source = self._sources[job.split][job.source]
+        dataset = source.dataset
+        if type(dataset) is TensorDataset and source.collate is None:
+            return [tensor[job.indices] for tensor in dataset.tensors]
+        fetch_many = getattr(dataset, "__getitems__", None)
+        samples = fetch_many(job.indices) if fetch_many else [dataset[index] for index in job.indices]
+        return (source.collate or default_collate)(samples)
+
+
+class _Jobs:
+    """A sampler whose content can be replaced while the loader's processes live on."""
+
+    current: Iterable[MicroBatch | None] = ()
+
+    def __iter__(self) -> Iterator[MicroBatch | None]:
+        return iter(self.current)
+
+
+class Loader:
+    def __init__(
+        self, sources: Mapping[str, Mapping[str, Source]], *, processes: int, prefetch: int, pinned: bool
+    ) -> None:
+        self._fetcher = _Fetcher(sources)
+        self._jobs = _Jobs()
+        self._loader: DataLoader[Any] | None = None
+        if processes:
+            self._loader = DataLoader(
+                self._fetcher,
+                batch_size=None,
+                sampler=self._jobs,
+                collate_fn=lambda batch: map_leaves(batch, _pinnable) if pinned else batch,
+                num_workers=processes,
+                prefetch_factor=max(2, math.ceil(prefetch / processes)),
+                pin_memory=pinned,
+                persistent_workers=True,
+                multiprocessing_context="fork",
+                worker_init_fn=_ignore_stop_signals,
+                generator=torch.Generator(),
+            )
+            # Forked now, they inherit no group's sockets, which must close when the group is dropped.
+            iter(self._loader)
+
+    @property
+    def reads_ahead(self) -> bool:
+        """Otherwise a batch is read when its turn comes, and sees what `after_step` did to the dataset."""
+        return self._loader is not None
+
+    def load(self, jobs: Iterable[MicroBatch | None]) -> Iterator[Any]:
+        """The batches, in order. A later call ends the iterator of an earlier one."""
+        if self._loader is None:
+            return map(self._fetch_here, jobs)
+        self._jobs.current = jobs
+        return iter(self._loader)
+
+    def close(self) -> None:
+        if self._loader is not None:
+            torch_private.stop_loader_processes(self._loader)
+            self._loader = None
+
+    def _fetch_here(self, job: MicroBatch | None) -> Any:
+        threads = torch.get_num_threads()
+        if threads == 1:
+            return self._fetcher[job]
+        # Loader processes compute on one thread, and sums differ in their last bits by thread count.
+        torch.set_num_threads(1)
+        try:
+            return self._fetcher[job]
+        finally:
+            torch.set_num_threads(threads)
+
+
+def _pinnable(leaf: Any) -> Any:
+    """Pinning copies into the same strides, which fails for the result of `expand`."""
+    has_strides = isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_nested
+    return leaf.contiguous() if has_strides and 0 in leaf.stride() else leaf
+
+
+def _ignore_stop_signals(_: int) -> None:
+    # Terminals and schedulers signal every process, and the worker still has a step to finish.
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)

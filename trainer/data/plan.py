@@ -1,0 +1,168 @@
+"""Which samples make which step. It is all arithmetic on the step number, which is the only data state."""
+
+import bisect
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property, lru_cache
+from typing import Any, Literal, NamedTuple
+
+from trainer.config import Interval
+from trainer.process import seeds
+
+MIXING_BLOCK = 128
+"""Sources take their turns in random order within blocks of this many steps, each in its exact share."""
+
+
+class MicroBatch(NamedTuple):
+    split: Literal["train", "val"]
+    source: str
+    indices: list[int]
+    seed: int
+
+
+@dataclass(frozen=True)
+class SourceShape:
+    length: int
+    batch_size: int
+    micro_batch_size: int
+    weight: float = 1.0
+    shuffle: bool = True
+    drop_last: bool = False
+
+    @cached_property
+    def samples_per_epoch(self) -> int:
+        return self.length - self.length % self.batch_size if self.drop_last else self.length
+
+    @cached_property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.samples_per_epoch / self.batch_size)
+
+    def samples_after(self, turns: int) -> int:
+        epochs, rest = divmod(turns, self.steps_per_epoch)
+        return epochs * self.samples_per_epoch + rest * self.batch_size
+
+
+class StepPlan(NamedTuple):
+    step: int
+    source: str
+    epoch: int
+    """Of that source, from 0."""
+    cuts: list[int]
+    """Where each micro-batch starts in the epoch's order, and where the last one ends."""
+
+    @property
+    def micro_batches(self) -> int:
+        return len(self.cuts) - 1
+
+    @property
+    def samples(self) -> int:
+        return self.cuts[-1] - self.cuts[0]
+
+
+def share_of(items: int, rank: int, workers: int) -> range:
+    """A worker's run of consecutive items. It may be empty, but rank 0's starts with the first."""
+    return range(-(-items * rank // workers), -(-items * (rank + 1) // workers))
+
+
+class DataPlan:
+    """An epoch sees each sample once, so its last step may be short. Steps count from 1."""
+
+    def __init__(self, sources: Mapping[str, SourceShape], seed: int) -> None:
+        self.sources = dict(sorted(sources.items()))
+        self.seed = seed
+        self.steps_per_epoch = sum(shape.steps_per_epoch for shape in sources.values())
+        self._orders: dict[str, tuple[int, Any]] = {}
+        self._block = lru_cache(maxsize=4)(self._mix_block)
+        self.step = lru_cache(maxsize=16)(self._plan_step)
+        """The loader asks for each step too, a little ahead of the loop."""
+
+    def _plan_step(self, step: int) -> StepPlan:
+        before, after = self._turns(step - 1), self._turns(step)
+        name = next(name for name in self.sources if after[name] > before[name])
+        shape = self.sources[name]
+        epoch, turn = divmod(before[name], shape.steps_per_epoch)
+        start = turn * shape.batch_size
+        samples = min(shape.batch_size, shape.length - start)
+        return StepPlan(step, name, epoch, [start + cut for cut in _cuts(samples, shape.micro_batch_size)])
+
+    def micro_batch(self, plan: StepPlan, index: int) -> MicroBatch:
+        start, end = plan.cuts[index : index + 2]
+        if self.sources[plan.source].shuffle:
+            indices = self._order(plan.source, plan.epoch)[start:end].tolist()
+        else:
+            indices = list(range(start, end))
+        return MicroBatch("train", plan.source, indices, seeds.derive(self.seed, "load", plan.step, index))
+
+    def samples_after(self, step: int) -> int:
+        return sum(self.sources[name].samples_after(turns) for name, turns in self._turns(step).items())
+
+    def steps_in(self, length: Interval) -> int:
+        """The first step after which that much is done."""
+        if length.unit != "samples":
+            return math.ceil(length.amount * (self.steps_per_epoch if length.unit == "epochs" else 1))
+        samples = math.ceil(length.amount)
+        return bisect.bisect_left(range(samples + 1), samples, key=self.samples_after)
+
+    def is_due(self, step: int, every: Interval | None) -> bool:
+        """Whether this step crosses a multiple of the interval."""
+        if every is None or every.unit == "seconds" or step < 1:
+            return False
+        return self._periods(step, every) > self._periods(step - 1, every)
+
+    def _periods(self, step: int, every: Interval) -> int:
+        done = self.samples_after(step) if every.unit == "samples" else step
+        per_unit = self.steps_per_epoch if every.unit == "epochs" else 1
+        return done * every.amount.denominator // (every.amount.numerator * per_unit)
+
+    def _turns(self, step: int) -> Mapping[str, int]:
+        """How many of the first `step` steps each source has had."""
+        if len(self.sources) == 1:
+            return dict.fromkeys(self.sources, step)
+        block, offset = divmod(step, MIXING_BLOCK)
+        return self._block(block)[offset]
+
+    def _mix_block(self, block: int) -> list[dict[str, int]]:
+        weights = [shape.weight for shape in self.sources.values()]
+        start, end = (_apportion(MIXING_BLOCK * edge, weights) for edge in (block, block + 1))
+        names = [
+            name for name, low, high in zip(self.sources, start, end, strict=True) for _ in range(low, high)
+        ]
+        turns = [dict(zip(self.sources, start, strict=True))]
+        for position in seeds.permutation(MIXING_BLOCK, seeds.derive(self.seed, "mix", block)):
+            turns.append(turns[-1] | {names[position]: turns[-1][names[position]] + 1})
+        return turns
+
+    def _order(self, source: str, epoch: int) -> Any:
+        if self._orders.get(source, (None,))[0] != epoch:
+            seed = seeds.derive(self.seed, "order", source, epoch)
+            self._orders[source] = (epoch, seeds.permutation(self.sources[source].length, seed))
+        return self._orders[source][1]
+
+
+def validation_batches(source: str, length: int, size: int, cap: int | None, seed: int) -> list[MicroBatch]:
+    """A capped set is evenly spaced, since datasets are often sorted by class."""
+    kept = min(length, cap or length)
+    indices = [position * length // kept for position in range(kept)]
+    return [
+        MicroBatch("val", source, indices[start : start + size], seeds.derive(seed, "val", source, start))
+        for start in range(0, kept, size)
+    ]
+
+
+@lru_cache
+def _cuts(samples: int, most: int) -> tuple[int, ...]:
+    """Even ones, because BatchNorm fails on a stray micro-batch of one sample."""
+    pieces = math.ceil(samples / most)
+    return (*(share_of(samples, piece, pieces).start for piece in range(pieces)), samples)
+
+
+def _apportion(steps: int, weights: Sequence[float]) -> list[int]:
+    """Whole shares by weight, of which none shrinks when `steps` grows."""
+    exact = [Fraction(weight) for weight in weights]
+    shares = []
+    for position, weight in enumerate(exact):
+        shares.append(int(steps * weight / sum(exact[position:])) if weight else 0)
+        steps -= shares[-1]
+    return shares

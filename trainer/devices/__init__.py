@@ -1,0 +1,1 @@
+"""Setting up a worker's CPU or GPU."""

@@ -1,0 +1,1 @@
+"""A group of workers, and the collectives that it sums and votes with."""

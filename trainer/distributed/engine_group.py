@@ -1,0 +1,74 @@
+"""The one group of a job whose processes belong to torchrun, Ray Train or a Python program."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from trainer import torch_private
+from trainer.config import Config
+from trainer.devices.runtime import Runtime, set_up_process
+from trainer.distributed import nccl, nccl_settings
+from trainer.distributed.group import Group
+from trainer.distributed.stalls import watch_for_stall
+from trainer.process.status import Stop, WorkerStatus
+
+LAST_WAIT_SECONDS = 10.0
+"""How long a worker that was told to stop waits for a NCCL collective. torchrun kills it after 30 s."""
+
+
+@contextlib.contextmanager
+def engine_group(config: Config) -> Iterator[tuple[Group, Runtime]]:
+    """The default process group, which is made from torchrun's variables if it is not there yet."""
+    local_rank, local_size = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    runtime = set_up_process(config, local_rank, local_size)
+    group = Group(device=runtime.device, local_rank=local_rank)
+    own = not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1
+    if not own and not (dist.is_initialized() and dist.get_world_size() > 1):
+        yield group, runtime
+        return
+    backend_name = nccl.backend_name(runtime.device)
+    if backend_name == "nccl":
+        nccl_settings.prepare_process()
+    if own:
+        dist.init_process_group(backend_name, timeout=timedelta(seconds=config.recovery.collective_timeout))
+    world: Any = dist.group.WORLD
+    group.rank, group.size = world.rank(), world.size()
+    group.backend = torch_private.default_backend(runtime.device)
+    if group.backend.name() == "nccl":
+        group.backend = nccl.Nccl(group.backend, runtime.device)
+        group.warm_up(all_to_all=config.train.bitwise)
+    watch_for_stall(group, world.get_group_store(), config.recovery.hang_timeout, group.broken.set)
+    try:
+        yield group, runtime
+    finally:
+        group.closed.set()
+        if group.pending or group.waiting_since:  # Or the process could not exit.
+            group.abort()
+    # Only after a clean end: destroying a broken group can block.
+    if own:
+        dist.destroy_process_group()
+
+
+def watch_engine_group(group: Group, status: WorkerStatus) -> None:
+    """NCCL gives no error for a dead peer. The sign of one is that the engine stops those who wait for it."""
+
+    def abort_when_lost() -> None:
+        told = None
+        while not group.broken.wait(0.2):
+            if group.closed.is_set():
+                return
+            now = time.monotonic()
+            told = told or (now if status.stop == Stop.LEAVE else None)
+            overdue = told and now - max(told, group.waiting_since or now) > LAST_WAIT_SECONDS
+            if overdue or torch_private.has_timed_out(group.backend):
+                group.broken.set()
+        group.backend.abort()
+
+    if isinstance(group.backend, nccl.Nccl):
+        threading.Thread(target=abort_when_lost, name="nccl-abort", daemon=True).start()

@@ -1,0 +1,209 @@
+"""The workers that train together, and collectives among them that can be walked away from.
+
+Every collective is started asynchronously and waited for in short slices. A worker that is no neighbour of
+a dead peer gets no error from the backend, so between slices it looks at `broken`.
+
+A collective can also complete with garbage, when a peer aborts it. So no result counts until a `sum` that was
+started after it has returned: each ends with a seal, to which every worker adds the sum's serial number.
+"""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import Work
+
+from trainer import torch_private
+from trainer.distributed.nccl import Nccl
+from trainer.errors import GroupBroken
+from trainer.tensors import shards
+
+_SLICE = timedelta(milliseconds=20)
+_POLL_SECONDS = 5e-5
+
+
+@dataclass
+class Group:
+    rank: int = 0
+    size: int = 1
+    generation: int = 0
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    backend: Any = None
+    """A gloo backend of `torch.distributed`, or an `Nccl`. A group of one needs none."""
+    elastic: bool = False
+    """Whether the others can go on when one leaves."""
+    enough: bool = True
+    """Whether it has the run's minimum of nodes."""
+    cause: str | None = None
+    """Why the group before this one ended, if this worker knows."""
+    broken: threading.Event = field(default_factory=threading.Event)
+    newcomers: threading.Event = field(default_factory=threading.Event)
+    pending: list[Work] = field(default_factory=list)
+    local_rank: int = 0
+    """Its place among the members on its node."""
+    closed: threading.Event = field(default_factory=threading.Event)
+    """Set when an engine's group, which outlives the training, needs no more watching."""
+    waiting_since: float | None = field(default=None, init=False)
+    """None unless this worker is waiting for a collective."""
+    _sums: int = field(default=0, init=False)
+
+    def start_sum(self, tensor: Tensor) -> None:
+        self._start(lambda backend: backend.allreduce([tensor]))
+
+    def start_broadcast(self, tensor: Tensor, root: int) -> None:
+        self._start(lambda backend: backend.broadcast(tensor, root))
+
+    def start_gather(self, output: Tensor, own: Tensor) -> None:
+        self._start(lambda backend: torch_private.all_gather(backend, output, own))
+
+    def start_exchange(self, output: Tensor, own: Tensor, receive: list[int], send: list[int]) -> None:
+        self._start(lambda backend: backend.alltoall_base(output, own, receive, send))
+
+    def wait(self) -> None:
+        """Until everything that was started is done."""
+        with as_group_broken():
+            while self.pending:
+                self.waiting_since = self.waiting_since or time.monotonic()
+                if self._is_done(self.pending[0]):
+                    del self.pending[0]
+                    self.waiting_since = None
+                elif self.broken.is_set():
+                    raise GroupBroken
+
+    def follow(self) -> None:
+        """Lets what this worker computes next use all that was started. With NCCL, only the device waits."""
+        if not isinstance(self.backend, Nccl):
+            return self.wait()
+        with as_group_broken():
+            while self.pending:
+                self.waiting_since = self.waiting_since or time.monotonic()
+                self.backend.follow(self.pending.pop(0))
+        return None
+
+    def to_device(self, values: Sequence[float]) -> Tensor:
+        """Through pinned memory, since any other copy waits for the device."""
+        on_host = torch.tensor(values, dtype=torch.float64, pin_memory=self.device.type == "cuda")
+        return on_host.to(self.device, non_blocking=True)
+
+    def sum(
+        self,
+        values: Sequence[float],
+        on_device: Sequence[Tensor] = (),
+        afterwards: Callable[[], Sequence[Tensor]] = tuple,
+    ) -> list[float]:
+        """Sums numbers over the workers and seals all that was started before, with one read of the device.
+
+        It returns the sums of `values`, those of `on_device`, and then this worker's own numbers from
+        `afterwards`, which may use the results of earlier collectives. Tensors are float64 vectors.
+        """
+        if self.size == 1:
+            if self.broken.is_set():
+                raise GroupBroken
+            tensors = [*on_device, *afterwards()]
+            return [*values, *(torch.cat(tensors).tolist() if tensors else ())]
+        message = torch.cat([self.to_device(values), *on_device])
+        self.start_sum(message)
+        self._sums += 1
+        if isinstance(self.backend, Nccl):
+            self.follow()
+            self.start_sum(seal := self.backend.pledge(self._sums))
+            own = afterwards()
+            self.wait()
+        else:
+            self.start_sum(seal := self.to_device([self._sums]))
+            self.wait()
+            own = afterwards()
+        *numbers, pledged = torch.cat([message, *own, seal]).tolist()
+        if pledged != self._sums * self.size:
+            raise GroupBroken("a sum came back without every worker's part")
+        return numbers
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every worker's value, by rank. A value is anything that a checkpoint can hold."""
+        own = shards.pack(value)
+        if self.size == 1:
+            return [shards.join([own])]
+        sizes = self.sum([len(own) * (rank == self.rank) for rank in range(self.size)])
+        padded = torch.zeros(64 * (int(max(sizes)) // 64 + 1), dtype=torch.uint8, device=self.device)
+        padded[: len(own)] = own
+        everyone = padded.new_empty(self.size * len(padded))
+        sent = _checksums(padded) * self.to_device([rank == self.rank for rank in range(self.size)])
+        self.start_gather(everyone, padded)
+        self._confirm(sent, everyone.view(self.size, -1))
+        return [shards.join([row]) for row in everyone.cpu().view(self.size, -1)]
+
+    def decide(self, choose: Callable[[], Any]) -> Any:
+        """Runs `choose` on rank 0 alone, and gives everyone the result."""
+        own = shards.pack(choose()) if self.rank == 0 else None
+        size = self.sum([0 if own is None else len(own)])[0]
+        return shards.join([self.broadcast_bytes(own, int(size), root=0)])
+
+    def broadcast_bytes(self, own: Tensor | None, size: int, root: int) -> Tensor:
+        """The root's buffer, in host memory. The others pass None."""
+        buffer = torch.empty(size, dtype=torch.uint8, device=self.device) if own is None else own
+        if self.size > 1:
+            buffer = buffer.to(self.device)
+            sent = self.to_device([0]) if own is None else _checksums(buffer)
+            self.start_broadcast(buffer, root)
+            self._confirm(sent, buffer)
+        return buffer.cpu() if own is None else own
+
+    def warm_up(self, *, all_to_all: bool) -> None:
+        """Makes NCCL connect while all members are at hand. No abort can reach a call that is connecting."""
+        self.sum([0])
+        if all_to_all:  # It has connections of its own between all pairs, whatever NCCL_RUNTIME_CONNECT says.
+            ones, each = self.to_device([1] * self.size), [1] * self.size
+            self.start_exchange(torch.empty_like(ones), ones, each, each)
+            self.wait()
+
+    def abort(self) -> None:
+        """Frees the device of a broken group's collectives. If it cannot, this hangs."""
+        if isinstance(self.backend, Nccl):
+            self.backend.abort()
+            torch.get_device_module(self.device).synchronize(self.device)
+
+    def _confirm(self, sent: Tensor, received: Tensor) -> None:
+        """Bytes may become someone's state, so beyond the seal they must match their senders' checksums."""
+        numbers = self.sum([], [sent], lambda: [_checksums(received)])
+        if numbers[: len(sent)] != numbers[len(sent) :]:
+            raise GroupBroken("a message did not arrive whole")
+
+    def _start(self, collective: Callable[[Any], Work]) -> None:
+        if self.size > 1:
+            with as_group_broken():
+                backend = self.backend
+                self.pending.append(
+                    backend.start(collective) if isinstance(backend, Nccl) else collective(backend)
+                )
+
+    def _is_done(self, work: Work) -> bool:
+        if isinstance(self.backend, Nccl):
+            if not (done := self.backend.is_done(work)):
+                time.sleep(_POLL_SECONDS)
+            return done
+        try:
+            return bool(work.wait(_SLICE))
+        except RuntimeError:
+            return work.is_completed() and bool(work.wait())
+
+
+def _checksums(messages: Tensor) -> Tensor:
+    """Of a message of bytes, or of each row. It is computed on their device, and exact in a float64."""
+    edge = messages.shape[-1] // 8 * 8
+    total = messages[..., :edge].view(torch.int64).sum(-1) + messages[..., edge:].sum(-1)
+    return (total % (2**31 - 1)).double().view(-1)
+
+
+@contextlib.contextmanager
+def as_group_broken() -> Iterator[None]:
+    """For a backend's errors. NCCL gives its cause on later lines, and torch may add a C++ stack."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise GroupBroken(" ".join(str(error).partition("\nException raised from")[0].split())) from error

@@ -1,0 +1,117 @@
+"""Brings a new group to one state: the newest among its members, else the newest intact checkpoint."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from trainer.checkpoint.restore import restore_newest
+from trainer.checkpoint.saver import Saver
+from trainer.checkpoint.weights import start_from
+from trainer.devices.runtime import HALVES
+from trainer.distributed.group import Group
+from trainer.process.status import WorkerStatus
+from trainer.reporting.flops import peak_tflops
+from trainer.reporting.reporter import Reporter
+from trainer.run.folder import RunFolder
+from trainer.run.identity import refuse_other_identity
+from trainer.tensors import shards
+from trainer.training.state import TrainState
+from trainer.training.workload import Workload
+
+
+class Synchronizer:
+    def __init__(
+        self,
+        run: RunFolder,
+        workload: Workload,
+        state: TrainState,
+        saver: Saver,
+        reporter: Reporter,
+        status: WorkerStatus,
+    ) -> None:
+        self._run, self._workload, self._state = run, workload, state
+        self._saver, self._reporter, self._status = saver, reporter, status
+        self.lineage = 0
+        """The last generation whose state this worker had; 0 while it has none."""
+
+    def sync(self, group: Group) -> None:
+        self._status.wait_for_others()
+        runtime = self._workload.runtime
+        members = group.gather(
+            {
+                # Equal steps of different groups may differ in rounding, so the lineage counts too.
+                "version": (*self._state.version, self.lineage) if self.lineage else (),
+                "identity": self._workload.identity(),
+                "saver": self._saver.summary(),
+                "rows": self._reporter.history.unwritten_rows(),
+                "meter": self._reporter.meter.summary(group),
+                "device": runtime.device_name,
+                "precision": runtime.precision,
+                "peak_tflops": self._workload.config.metrics.peak_tflops or peak_tflops(runtime.device_name),
+            }
+        )
+        versions = [member["version"] for member in members]
+        source = versions.index(max(versions))
+        refuse_other_identity(members[source]["identity"], self._workload.identity())
+        self._reporter.attach(group, members[source]["rows"])
+        self._agree_on_precision([members[source]] if versions[source] else members)
+        self._reporter.describe_devices([(member["device"], member["peak_tflops"]) for member in members])
+        if not versions[source]:
+            self._start_cold(group)
+        elif len(set(versions)) > 1:
+            self._hand_over(group, source, needed=versions[group.rank] != versions[source])
+        if versions[source]:
+            self._saver.regroup(group, [member["saver"] for member in members])
+            self._reporter.meter.take_over(group, members[source]["meter"])
+        self.lineage = group.generation
+        self._reporter.go_live()
+
+    def _agree_on_precision(self, deciders: Sequence[dict[str, Any]]) -> None:
+        """Under `auto` GPUs may differ. A start takes what all can do, and a newcomer what the run has."""
+        wishes, runtime = {member["precision"] for member in deciders}, self._workload.runtime
+        precision = "fp16" if "fp16" in wishes else wishes.pop()
+        if precision != runtime.precision:
+            message = (
+                f"{runtime.device_name} would choose {runtime.precision}, but follows its group: {precision}"
+            )
+            self._reporter.events.record("precision", message)
+            self._workload.runtime = dataclasses.replace(runtime, half=HALVES.get(precision))
+            self._state.set_precision(precision)
+
+    def _start_cold(self, group: Group) -> None:
+        config, events = self._workload.config, self._reporter.events
+        ledger = None
+        if restored := restore_newest(self._run, group, events):
+            manifest, saved = restored
+            refuse_other_identity(manifest.identity, self._workload.identity())
+            self._load(saved)
+            ledger = manifest.ledger
+            self._saver.restored(self._state.version, manifest.time)
+            if group.rank == 0:
+                events.record(
+                    "restored", f"Resuming from the checkpoint of step {manifest.step}", step=manifest.step
+                )
+        else:
+            if config.train.init_from and group.rank == 0:
+                start_from(self._workload.task.model, config.train.init_from, config.s3)
+            shards.split(self._state.state_dict())  # What cannot be saved is refused before any training.
+            # Equal seeds give equal weights, unless the task draws them from somewhere else.
+            self._hand_over(group, source=0, needed=group.rank != 0)
+        self._reporter.rewind(ledger)
+
+    def _hand_over(self, group: Group, source: int, needed: bool) -> None:
+        if group.size == 1:
+            return
+        pieces = shards.split(self._state.state_dict()) if group.rank == source else []
+        received = []
+        for index, size in enumerate(group.gather([piece.size for piece in pieces])[source]):
+            buffer = group.broadcast_bytes(pieces[index].pack() if pieces else None, size, source)
+            if needed:
+                received.append(buffer)
+        if needed:
+            self._load(shards.join(received))
+
+    def _load(self, saved: Any) -> None:
+        self._status.expect(self._workload.config.recovery.slow_timeout)
+        self._state.load_state_dict(saved)
+        self._status.wait_for_others()

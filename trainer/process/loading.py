@@ -1,0 +1,89 @@
+"""Imports a user's task, model or loss by the name that a spec gives it."""
+
+import importlib
+import importlib.util
+import os
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from trainer.config import Config
+from trainer.config.tasks import RECIPES
+from trainer.errors import ConfigError
+from trainer.process import seeds
+from trainer.process.shadowing import OUR_PACKAGES, holds_module, restore_user_paths
+from trainer.run.code import PATH_VARIABLE
+from trainer.task import Task
+
+
+def build_task(config: Config) -> Task:
+    kind = import_object(RECIPES.get(config.task, config.task))
+    if not (isinstance(kind, type) and issubclass(kind, Task)):
+        raise ConfigError(f"{config.task} is not a subclass of trainer.Task.")
+    seed_construction(config)
+    return kind(**config.args)
+
+
+def seed_construction(config: Config) -> None:
+    seeds.seed_globals(seeds.derive(config.train.seed, "build"))
+    torch.cuda.manual_seed_all(seeds.derive(config.train.seed, "build"))
+
+
+def import_object(reference: str) -> Any:
+    """What `file.py:Name` or `module:Name` names. Looked for in the frozen code, else from here."""
+    place, _, name = reference.rpartition(":")
+    if not place:
+        raise ConfigError(f"'{reference}' must be written as file.py:Name or module:Name.")
+    restore_user_paths()
+    frozen = [Path(folder) for folder in os.environ.get(PATH_VARIABLE, "").split(os.pathsep) if folder]
+    homes = frozen or [Path.cwd()]
+    path = (homes[0] / place).resolve() if place.endswith(".py") else None
+    folders = [*reversed(homes), *([path.parent] if path else [])]
+    for folder in folders:
+        if str(folder) not in sys.path:
+            sys.path.insert(0, str(folder))
+    try:
+        module = _import_file(path) if path else importlib.import_module(place)
+    except (ImportError, AttributeError) as error:
+        _explain(error, place)
+        raise
+    if not hasattr(module, name):
+        raise ConfigError(f"{place} has no '{name}'.")
+    return getattr(module, name)
+
+
+def _import_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise ConfigError(f"{path} does not exist.")
+    # Under its own name where that is free, so that a sibling's `import task` gets the same module.
+    name = path.stem
+    while name in sys.modules or name in OUR_PACKAGES:
+        if getattr(sys.modules.get(name), "__file__", None) == str(path):
+            return sys.modules[name]
+        name = f"user_{name}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+def _explain(error: ImportError | AttributeError, place: str) -> None:
+    wanted = (error.name if isinstance(error, ImportError) else getattr(error.obj, "__name__", "")) or ""
+    package = wanted.partition(".")[0]
+    if package in OUR_PACKAGES:
+        for folder in map(Path, sys.path):
+            if holds_module(folder, package):
+                raise ConfigError(
+                    f"{place} imports your own '{package}' from {folder}, but that name belongs to "
+                    f"elastic-launcher here ({error}). Rename yours, to 'my_{package}' for example."
+                ) from error
+    if isinstance(error, ModuleNotFoundError):
+        raise ConfigError(f"Importing {place} failed: {error}. Install it where the workers run.") from error

@@ -1,0 +1,50 @@
+"""What a worker and whoever supervises it tell each other, in memory that two processes can share."""
+
+import ctypes
+import enum
+import math
+
+from trainer.process.counters import SharedCounters
+
+
+class Stop(enum.IntEnum):
+    NO = 0
+    LEAVE = 1
+    """This worker goes at the next step boundary."""
+    CANCEL = 2
+    """The whole run saves and ends."""
+
+
+class WorkerStatus(ctypes.Structure):
+    _fields_ = (
+        ("beat", ctypes.c_uint64),
+        ("allowance", ctypes.c_double),
+        ("generation", ctypes.c_int64),
+        ("rank", ctypes.c_int64),
+        ("step", ctypes.c_int64),
+        ("stop", ctypes.c_int64),
+        ("has_state", ctypes.c_bool),
+        ("dials", SharedCounters),
+    )
+    beat: int
+    allowance: float
+    """Seconds that may pass before `beat` moves again. Beyond that the worker counts as hung."""
+    generation: int
+    """0 until the worker has been in a group."""
+    rank: int
+    step: int
+    """The step in flight."""
+    stop: int
+    has_state: bool
+    counters: SharedCounters
+
+    def expect(self, seconds: float) -> None:
+        self.allowance = seconds
+        self.beat += 1
+
+    def wait_for_others(self) -> None:
+        """Waiting for a peer or the storage is never this worker's hang."""
+        self.expect(math.inf)
+
+    def ask_to_stop(self, how: Stop) -> None:
+        self.stop = max(self.stop, how)

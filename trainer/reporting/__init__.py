@@ -1,0 +1,1 @@
+"""What a run tells its folder, the console and Prometheus. Nothing here changes what is trained."""

@@ -1,0 +1,1 @@
+"""Where a run's time goes, and how fast it is."""

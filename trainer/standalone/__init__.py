@@ -1,0 +1,1 @@
+"""Training where someone else owns the processes: a Python program, torchrun or Ray Train."""

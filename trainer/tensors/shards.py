@@ -1,0 +1,136 @@
+"""Nested state as safetensors files that are built and read in place.
+
+The safetensors library copies on both ways, which would double the memory and the stall of a save. So the
+header is written here, and tensors are views of the very buffer that gets uploaded or was downloaded.
+"""
+
+import json
+import struct
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.errors import ConfigError
+from trainer.tensors.codec import flatten, unflatten
+from trainer.tensors.pinning import pinned_bytes
+
+LARGEST_SHARD = 64 * 2**20
+"""Small enough that hashing one shard overlaps the transfer of others. One tensor is never split."""
+SMALLEST_SHARD = 2**20
+
+_DTYPE_NAMES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.complex64: "C64",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint64: "U64",
+    torch.uint32: "U32",
+    torch.uint16: "U16",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+_DTYPES = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One file's worth of live tensors, not yet copied."""
+
+    header: bytes
+    tensors: Sequence[Tensor]
+    size: int
+
+    def allocate(self, *, pinned: bool = False) -> Tensor:
+        return pinned_bytes(self.size) if pinned else torch.empty(self.size, dtype=torch.uint8)
+
+    def copy_into(self, buffer: Tensor) -> Tensor:
+        """From a GPU into pinned memory the copy is asynchronous."""
+        offset, pinned = len(self.header), buffer.is_pinned()
+        as_bytes(buffer)[:offset] = self.header
+        for tensor in self.tensors:
+            view = buffer[offset : offset + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+            view.copy_(tensor, non_blocking=pinned)
+            offset += tensor.nbytes
+        return buffer
+
+    def pack(self) -> Tensor:
+        return self.copy_into(self.allocate())
+
+
+def split(state: Any, parts: int = 1) -> list[Shard]:
+    """Shards for `parts` workers to share. The first is the skeleton alone, so the rest keep their size."""
+    skeleton, tensors = flatten(state)
+    total = sum(tensor.nbytes for tensor in tensors.values())
+    limit = min(max(total // (4 * parts), SMALLEST_SHARD), LARGEST_SHARD)
+    groups: list[dict[str, Tensor]] = [{}]
+    filled = 0
+    for name, tensor in tensors.items():
+        if filled and filled + tensor.nbytes > limit:
+            groups.append({})
+            filled = 0
+        groups[-1][name] = tensor
+        filled += tensor.nbytes
+    return [_shard({}, {"state": skeleton}), *(_shard(group, None) for group in groups)]
+
+
+def pack(state: Any) -> Tensor:
+    """All of `state` in one buffer."""
+    skeleton, tensors = flatten(state)
+    return _shard(tensors, {"state": skeleton}).pack()
+
+
+def join(buffers: Iterable[Tensor]) -> Any:
+    """The state in these shards. Its tensors are views of the buffers."""
+    skeleton, tensors = None, {}
+    for buffer in buffers:
+        data = as_bytes(buffer)
+        start = 8 + struct.unpack_from("<Q", data)[0]
+        header = json.loads(bytes(data[8:start]))
+        if metadata := header.pop("__metadata__", None):
+            skeleton = json.loads(metadata["state"])
+        for name, entry in header.items():
+            begin, end = (start + offset for offset in entry["data_offsets"])
+            tensors[name] = buffer[begin:end].view(_DTYPES[entry["dtype"]]).view(entry["shape"])
+    return unflatten(skeleton, tensors)
+
+
+def assign(sizes: Sequence[int], workers: int) -> list[int]:
+    """The worker of each shard, with about equal bytes for each."""
+    loads, owners = [0] * workers, [0] * len(sizes)
+    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+        owners[index] = loads.index(min(loads))
+        loads[owners[index]] += sizes[index]
+    return owners
+
+
+def as_bytes(buffer: Tensor) -> memoryview:
+    return buffer.numpy().data
+
+
+def _shard(tensors: Mapping[str, Tensor], metadata: Mapping[str, Any] | None) -> Shard:
+    # The format allows no gaps, so only the order can keep every tensor aligned.
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())
+    header: dict[str, Any] = {}
+    if metadata:
+        header["__metadata__"] = {key: json.dumps(value) for key, value in metadata.items()}
+    offset = 0
+    for name, tensor in ordered:
+        if tensor.dtype not in _DTYPE_NAMES:
+            raise ConfigError(f"'{name}' is of type {tensor.dtype}, which safetensors cannot store.")
+        span = [offset, offset + tensor.nbytes]
+        header[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
+        offset += tensor.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(len(text) + 8) % 64)
+    prefix = struct.pack("<Q", len(text)) + text
+    return Shard(prefix, [tensor for _, tensor in ordered], len(prefix) + offset)

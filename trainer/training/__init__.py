@@ -1,0 +1,1 @@
+"""One update and one validation, and the state that they change."""
