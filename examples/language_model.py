@@ -14,7 +14,7 @@ try:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 except ModuleNotFoundError:
     raise ConfigError(
-        "This example needs transformers: pip install 'elastic-launcher[huggingface]'"
+        "This example needs transformers. In a checkout: pip install '.[huggingface]'"
     ) from None
 
 PADDING = -100  # The label that cross_entropy leaves out.

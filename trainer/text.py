@@ -7,7 +7,9 @@ _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", 
 
 def decode(data: bytes, *, otherwise: str = "utf-8", errors: str = "strict") -> str:
     """As Unicode in any form, or else as `otherwise`. Code pages are never guessed: short files fool that."""
+    # chardet forgives a cut-off last character, and would take a final é of a code page for one.
+    padded, candidates = data + data[:4], (*_UNICODE, otherwise)
     found = chardet.detect(
-        data, max_bytes=len(data) + 1, include_encodings=(*_UNICODE, otherwise), no_match_encoding=otherwise
+        padded, max_bytes=len(padded) + 1, include_encodings=candidates, no_match_encoding=otherwise
     )
     return data.decode(found["encoding"] or otherwise, errors)

@@ -33,8 +33,8 @@ class Restarts:
     def exhausted(self) -> bool:
         return self._crashes > self.max_crashes
 
-    def started(self) -> None:
-        self._started_at = self.clock()
+    def started(self, seconds_ago: float = 0.0) -> None:
+        self._started_at = self.clock() - seconds_ago
 
     def exited(self, code: int, *, crashed: bool | None = None) -> None:
         """`crashed` is for a scheduler whose codes do not tell. By default, the code does."""

@@ -41,12 +41,12 @@ def run_script(submission: Submission, per_worker: Mapping[str, float]) -> Outco
             if index in tasks and (over or index >= wanted):
                 ray.cancel(tasks[index])
             elif index not in tasks and not over and index < wanted and restarts[index].due:
-                restarts[index].started()
                 tasks[index] = agent.remote(submission.run.url, submission.number, f"node{index}", threads)
         time.sleep(TICK_SECONDS)
         ended, _ = ray.wait(list(tasks.values()), num_returns=len(tasks), timeout=0) if tasks else ([], [])
         for index in [index for index, task in tasks.items() if task in ended]:
-            code, words = _ending(tasks.pop(index))
+            code, seconds, words = _ending(tasks.pop(index))
+            restarts[index].started(seconds_ago=seconds)  # Time in Ray's queue forgives no crash.
             restarts[index].exited(code)
             if code == exit_codes.FAILED or exit_codes.has_crashed(code):
                 failure = Failure(kind="lost", message=words)
@@ -67,20 +67,21 @@ def task_options(per_worker: Mapping[str, float], workers: int) -> dict[str, Any
     }
 
 
-def _ending(task: Any) -> tuple[int, str]:
-    """The agent's exit code, with words for it. A lost machine counts as a node that left."""
+def _ending(task: Any) -> tuple[int, float, str]:
+    """The agent's exit code, how long it ran, and words for it. A lost machine counts as a node that left."""
     try:
-        code = ray.get(task)
+        code, seconds = ray.get(task)
     except TaskCancelledError:
-        code = exit_codes.LEFT
+        code, seconds = exit_codes.LEFT, 0.0
     except (RayTaskError, RuntimeEnvSetupError) as error:
-        return 1, f"Ray cannot start a node: {error}"
+        return 1, 0.0, f"Ray cannot start a node: {error}"
     except RayError:
-        code = exit_codes.LEFT
-    return code, f"A node's agent exited with code {code}."
+        code, seconds = exit_codes.LEFT, 0.0
+    return code, seconds, f"A node's agent exited with code {code}."
 
 
-def _run_agent(run_url: str, number: int, name: str, threads: int) -> int:
+def _run_agent(run_url: str, number: int, name: str, threads: int) -> tuple[int, float]:
+    started = time.monotonic()
     secrets.unpack_into_environment()
     use_rays_interface()
     # A Ray that a script has started with `&` ignores SIGINT, and `ray.cancel` would then do nothing.
@@ -96,4 +97,4 @@ def _run_agent(run_url: str, number: int, name: str, threads: int) -> int:
             time.sleep(0.1)
         except KeyboardInterrupt:  # What `ray.cancel` raises in a running task.
             agent.terminate()
-    return agent.returncode
+    return agent.returncode, time.monotonic() - started

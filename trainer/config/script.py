@@ -46,7 +46,8 @@ Script = Annotated[
 class ScriptConfig(RunConfig):
     """A run of a user's own script under torchrun."""
 
-    script: Script
+    script: tuple[str, ...]
+    """Checked when the spec is read. On a node it may name the target of a link, whatever that is called."""
 
     @property
     def entry_file(self) -> Path:

@@ -13,5 +13,5 @@ def recipes_extra() -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise ConfigError(
-            f"The recipes need the module {error.name}: pip install 'elastic-launcher[recipes]'"
+            f"The recipes need the module {error.name}. In a checkout: pip install '.[recipes]'"
         ) from None

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from trainer.config import Config
 from trainer.config.model import RunConfig
+from trainer.errors import ConfigError
 from trainer.run.catalog import Catalog
 from trainer.run.folder import RunFolder, Submission
 from trainer.run.identity import refuse_changes, settle_micro_batch, spec_identity
@@ -22,11 +23,16 @@ AUTO_ON_A_CLUSTER = (
 
 def resolve(config: C, run: RunFolder | None, most_workers: int) -> C:
     """Fixes the micro-batch size, and refuses what contradicts the run's checkpoints."""
-    if not isinstance(config, Config):
-        return config
     saved: dict[str, Any] | None = None
     if run and (manifest := Catalog(run.storage).newest()):
         saved = manifest.identity
+    if not isinstance(config, Config):
+        if saved:
+            raise ConfigError(
+                f"{config.run_url} holds the checkpoints of a task, which a script cannot resume. "
+                "Give the run a new name."
+            )
+        return config
     size = settle_micro_batch(config, saved, most_workers)
     config = config.model_copy(update={"train": config.train.model_copy(update={"micro_batch_size": size})})
     if saved:
@@ -63,10 +69,8 @@ def is_finished(previous: Submission, config: RunConfig) -> bool:
         return False
     if outcome.progress and outcome.progress.stopped_early:
         return True
-    if not isinstance(config, Config):
-        return True
-    if not isinstance(previous.config, Config):
-        return False
+    if not isinstance(config, Config) or not isinstance(previous.config, Config):
+        return isinstance(config, Config) == isinstance(previous.config, Config)
     done, asked = previous.config.train.duration, config.train.duration
     return asked.unit == done.unit and asked.amount <= done.amount
 

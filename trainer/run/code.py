@@ -40,9 +40,14 @@ def fetch(storage: Storage, digest: str) -> bytes:
 def unpack(archive: bytes, folder: Path) -> None:
     with tarfile.open(fileobj=io.BytesIO(archive), mode="r:", encoding="utf-8") as members:
         try:
-            members.extractall(folder, filter="data")
+            members.extractall(folder, filter=_as_data_written_now)
         except tarfile.FilterError as error:
             raise FatalError(f"The frozen code is not safe to unpack: {error}") from error
+
+
+def _as_data_written_now(member: tarfile.TarInfo, folder: str) -> tarfile.TarInfo:
+    # The archive has no times, and files from 1970 upset zip and the cleaners of temporary folders.
+    return tarfile.data_filter(member, folder).replace(mtime=None)
 
 
 def _key(digest: str) -> str:

@@ -31,7 +31,9 @@ def open_sink(name: str, submission: Submission) -> Sink:
 
         return TensorBoardSink(submission)
     except ModuleNotFoundError as error:
-        raise ConfigError(f"{error}. Install elastic-launcher with its `{name}` extra.") from error
+        raise ConfigError(
+            f"{error}. It comes with the `{name}` extra. In a checkout: pip install '.[{name}]'"
+        ) from error
 
 
 def new_rows(run: RunFolder, finishing: threading.Event) -> Iterator[list[Row]]:

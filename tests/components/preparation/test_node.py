@@ -14,6 +14,7 @@ from components.preparation import prepare, scratch
 from launcher.freezing.freezer import freeze
 from launcher.spec.model import load_spec
 from tests.support.runs import LAUNCHER
+from tests.support.scripts import as_script
 from trainer.errors import ConfigError
 from trainer.run import admission, code
 
@@ -134,6 +135,14 @@ def test_a_node_without_the_folder_finds_files_and_weights_in_the_copy(
         assert Path(ready.submission.config.train.init_from).read_text() == "weights"
         assert Path("probe.py").is_file()
     assert not list(temporary.iterdir())
+
+
+def test_a_script_may_be_a_link_to_a_file_of_any_name(make_run, temporary):
+    run = as_script(make_run(), source="pass")
+    link = run.path.with_name("train.py")
+    link.symlink_to(link.rename(link.with_name("real")))
+    with prepare(submitted(run)) as ready:
+        assert ready.submission.config.entry_file.read_text() == "pass"
 
 
 def test_weights_that_a_node_cannot_see_are_named(make_run, temporary):

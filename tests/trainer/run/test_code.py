@@ -1,6 +1,7 @@
 import gzip
 import io
 import tarfile
+import zipfile
 
 import pytest
 
@@ -25,17 +26,33 @@ def test_a_damaged_copy_is_refused_and_storing_again_mends_it(tmp_path, damage):
     ("name", "kind"),
     [
         ("../outside", tarfile.REGTYPE),
-        ("{folder}/outside", tarfile.REGTYPE),
         ("link", tarfile.SYMTYPE),
         ("link", tarfile.LNKTYPE),
         ("pipe", tarfile.FIFOTYPE),
     ],
 )
-def test_only_plain_files_inside_the_folder_are_unpacked(tmp_path, name, kind):
-    member, buffer = tarfile.TarInfo(name.format(folder=tmp_path)), io.BytesIO()
+def test_nothing_is_unpacked_that_leads_out_of_the_folder_or_is_special(tmp_path, name, kind):
+    member, buffer = tarfile.TarInfo(name), io.BytesIO()
     member.type, member.linkname = kind, ".."
     with tarfile.open(fileobj=buffer, mode="w") as archive:
         archive.addfile(member)
-    with pytest.raises(FatalError, match="no plain file"):
+    with pytest.raises(FatalError, match="not safe to unpack"):
         code.unpack(buffer.getvalue(), tmp_path / "copy")
     assert not list(tmp_path.iterdir())
+
+
+def test_unpacked_code_can_be_zipped(tmp_path):
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
+        archive.addfile(tarfile.TarInfo("task.py"))
+    code.unpack(buffer.getvalue(), tmp_path)
+    assert zipfile.ZipInfo.from_file(tmp_path / "task.py").date_time[0] > 1980
+
+
+def test_an_absolute_name_lands_inside_the_folder_and_loses_its_special_mode(tmp_path):
+    member, buffer = tarfile.TarInfo(f"{tmp_path}/outside"), io.BytesIO()
+    member.mode = 0o4777
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        archive.addfile(member)
+    code.unpack(buffer.getvalue(), tmp_path / "copy")
+    assert [path.name for path in tmp_path.iterdir()] == ["copy"]
+    assert [path.stat().st_mode & 0o7777 for path in tmp_path.rglob("outside")] == [0o755]
