@@ -50,7 +50,7 @@ class Coordinator:
         heard, last_arrival, pause = b"", time.monotonic(), 0.002
         while not self._generation.ended.wait(pause := min(1.2 * pause, 0.05)):
             if store.check(["joined"]) and (news := store.get("joined")[len(heard) :]):
-                joined += [member for member in parse_members(news) if member.id not in invitation.barred]
+                joined += parse_members(news)
                 heard, last_arrival = heard + news, time.monotonic()
             for member in joined:
                 missing.pop(member.id, None)
@@ -73,7 +73,7 @@ class Coordinator:
 
     def _still_alive(self, members: dict[str, Member]) -> dict[str, Member]:
         """One probe decides. Leaving out a living member by mistake costs only its joining later."""
-        nodes = list({member.node for member in members.values()})
+        nodes = list(dict.fromkeys(member.node for member in members.values()))
         answers = parallel_map(self._context.network.living, nodes, threads=64)
         living = {member_id for answer in answers for member_id in answer or ()}
         return {member_id: member for member_id, member in members.items() if member_id in living}

@@ -110,7 +110,10 @@ class Generation:
             if self.ended.is_set():
                 return
         waiting, self._store = self.connect(), self.connect()
-        sign(waiting, "joined", self._member)
+        if self._member.id in self.invitation.barred:
+            self._in_background(self._sign_in_late)
+        else:
+            sign(waiting, "joined", self._member)
         self.roster = roster = Roster.model_validate_json(waiting.get("roster"))
         self.rank = rank = roster.rank_of(self._member.id)
         self.decided.set()
@@ -123,6 +126,16 @@ class Generation:
         if rank == 0:
             self._in_background(lambda: self._look_for_newcomers(roster))
         self.end(Verdict.model_validate_json(waiting.get("verdict")))
+
+    def _sign_in_late(self) -> None:
+        """A member that was found silent stays out, unless the roster cannot close without it."""
+        while not self.decided.wait(
+            max(self.context.rules.join_window, self.context.rules.heartbeat_timeout)
+        ):
+            nodes = dict.fromkeys(member.node for member in parse_members(self._store.get("joined")))
+            if all(self.context.network.living(node) is not None for node in nodes):
+                return sign(self._store, "joined", self._member)
+        return None
 
     def _ask_to_join(self, roster: Roster) -> None:
         """Only once every member is within reach, or its joining would just break the group."""

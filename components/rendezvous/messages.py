@@ -41,6 +41,7 @@ class Invitation(Claim):
     expected: tuple[Member, ...] = ()
     """The roster waits for each of these, unless it is found dead or silent."""
     barred: tuple[str, ...] = ()
+    """These ended the last generation, and so do not sign in with the others."""
 
 
 class Lease(Record):

@@ -28,6 +28,7 @@ class Node(Record):
     host: str
     addresses: tuple[str, ...]
     pulse_port: int
+    """Of its `LivenessServer`. The name is stored format."""
     workers: int
 
     def __str__(self) -> str:
@@ -91,7 +92,7 @@ class LivenessServer:
             pulse_port=self._socket.getsockname()[1],
             workers=workers,
         )
-        threading.Thread(target=self._answer, name="pulse", daemon=True).start()
+        threading.Thread(target=self._answer, name="liveness", daemon=True).start()
 
     def _answer(self) -> None:
         while True:

@@ -1,7 +1,7 @@
 """Reads a checkpoint: each worker a share, verified, and then from worker to worker."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,11 @@ from trainer.tensors import shards
 
 PARALLEL_SHARDS = 4
 PATIENCE_SECONDS = 60.0
+
+
+class Restored(NamedTuple):
+    manifest: Manifest
+    state: Any
 
 
 def read_state(catalog: Catalog, manifest: Manifest, group: Group | None = None) -> Any:
@@ -38,42 +43,60 @@ def read_state(catalog: Catalog, manifest: Manifest, group: Group | None = None)
     )
 
 
-def restore_newest(run: RunFolder, group: Group, events: EventLog) -> tuple[Manifest, Any] | None:
+def restore_newest(run: RunFolder, group: Group, events: EventLog) -> Restored | None:
     """The newest intact checkpoint. None only if the run has never had one."""
-    catalog, damages = Catalog(run.storage), []
+    restored, damages = _first_intact(
+        run, group, events, lambda catalog: _candidates(run, catalog, events), PATIENCE_SECONDS
+    )
+    if damages and not restored:
+        raise CheckpointError(f"The run has checkpoints, but none of them loads: {'; '.join(damages)}")
+    return restored
 
-    def pass_over(damage: str) -> None:
-        damages.append(damage)
-        if group.rank == 0:
-            events.record("checkpoint-damaged", f"WARNING: passing over a damaged checkpoint: {damage}")
+
+def restore_since(
+    generation: int, run: RunFolder, group: Group, events: EventLog, patience: float
+) -> Restored | None:
+    """The newest intact checkpoint that a later generation saved, if there is one."""
+
+    def later(catalog: Catalog) -> list[CheckpointId]:
+        return [found for found in catalog.committed() if found.generation > generation]
+
+    return _first_intact(run, group, events, later, patience)[0]
+
+
+def _first_intact(
+    run: RunFolder,
+    group: Group,
+    events: EventLog,
+    candidates: Callable[[Catalog], list[CheckpointId]],
+    patience: float,
+) -> tuple[Restored | None, list[str]]:
+    """Also returns what is wrong with those before it."""
+    catalog, damages = Catalog(run.storage), list[str]()
 
     def describe(checkpoint: CheckpointId) -> dict[str, str]:
         try:
-            return {
-                "manifest": retry_for(
-                    lambda: catalog.manifest(checkpoint), PATIENCE_SECONDS
-                ).model_dump_json()
-            }
+            return {"manifest": retry_for(lambda: catalog.manifest(checkpoint), patience).model_dump_json()}
         except Damaged as error:
             return {"damage": str(error)}
 
     try:
-        for found in group.decide(
-            lambda: retry_for(lambda: _candidates(run, catalog, events), PATIENCE_SECONDS)
-        ):
+        for found in group.decide(lambda: retry_for(lambda: candidates(catalog), patience)):
             described = group.decide(lambda found=found: describe(CheckpointId(*found)))  # type: ignore[misc]
             try:
                 if "damage" in described:
                     raise Damaged(described["damage"])
                 manifest = Manifest.model_validate_json(described["manifest"])
-                return manifest, read_state(catalog, manifest, group)
+                return Restored(manifest, read_state(catalog, manifest, group)), damages
             except Damaged as error:
-                pass_over(str(error))
+                damages.append(str(error))
+                if group.rank == 0:
+                    events.record(
+                        "checkpoint-damaged", f"WARNING: passing over a damaged checkpoint: {error}"
+                    )
     except StorageError as error:
         raise CheckpointError(f"The run's checkpoints cannot be read: {error}") from error
-    if damages:
-        raise CheckpointError(f"The run has checkpoints, but none of them loads: {'; '.join(damages)}")
-    return None
+    return None, damages
 
 
 def _candidates(run: RunFolder, catalog: Catalog, events: EventLog) -> list[CheckpointId]:

@@ -71,7 +71,11 @@ class Saver:
         return version == (self.in_flight[1] if self.in_flight else self.committed)
 
     def restored(self, version: Version, saved_at: float) -> None:
+        """The checkpoint's state has replaced this worker's, and with it any snapshot."""
+        self._forget_upload()
+        self._snapshot, self.owed = None, False
         self.committed, self.committed_at = version, saved_at
+        self.timer.committed()
 
     def follow(self, action: Action) -> None:
         """A save stays owed until its snapshot is taken, or the state turns out to be saved already."""
@@ -143,12 +147,19 @@ class Saver:
             "holds": snapshot and (snapshot.version, snapshot.draft.model_dump_json(), snapshot.sizes),
         }
 
-    def regroup(self, group: Group, summaries: Sequence[dict[str, Any]]) -> None:
-        """Finishes an interrupted save from a whole snapshot if someone has one, else owes a new save."""
-        self.abandon()
-        self._serial, self._upload, self.in_flight = 0, None, None
-        self._shared_error = self.storage_error = None
-        latest = max(summaries, key=lambda summary: (summary["committed"], summary["committed_at"] or 0))
+    def regroup(
+        self, group: Group, summaries: Sequence[dict[str, Any]], missed: Manifest | None = None
+    ) -> None:
+        """Finishes an interrupted save from a whole snapshot if someone has one, else owes a new save.
+
+        `missed` is an intact checkpoint that no member knows of. An older snapshot must not be saved over it.
+        """
+        self._forget_upload()
+        known = [
+            *summaries,
+            *([{"committed": (missed.step, -1), "committed_at": missed.time}] if missed else ()),
+        ]
+        latest = max(known, key=lambda summary: (summary["committed"], summary["committed_at"] or 0))
         if latest["committed"] > self.committed:
             self.timer.committed()
         self.committed, self.committed_at = latest["committed"], latest["committed_at"]
@@ -164,6 +175,11 @@ class Saver:
             message = f"WARNING: the save of step {lost[0]} lost all its copies, and may be missing"
             self._destination.events.record("checkpoint-lost", message, step=lost[0])
 
+    def _forget_upload(self) -> None:
+        self.abandon()
+        self._serial, self._upload, self.in_flight = 0, None, None
+        self._shared_error = self.storage_error = None
+
     @property
     def _own_error(self) -> Exception | None:
         return self._upload.error if self._upload else None
@@ -172,22 +188,23 @@ class Saver:
         error = self._own_error
         return str(error) if isinstance(error, StorageError) else None
 
-    def _start(self, group: Group, draft: Manifest, version: Version, uploaders: Sequence[int]) -> None:
+    def _start(self, group: Group, draft: Manifest, version: Version, holders: Sequence[int]) -> None:
         draft = draft.replace(generation=group.generation, serial=self._serial)
         self._serial += 1
         self.in_flight = (draft, version)
         self.timer.upload_started()
-        if self._snapshot:
-            position = uploaders.index(group.rank)
-            owners = shards.assign(self._snapshot.sizes, len(uploaders))
-            share = {
-                index: data for index, data in self._snapshot.buffers.items() if owners[index] == position
-            }
+        # Rank 0 commits even with no share, since it alone can write the history up to that step first.
+        uploaders = sorted({0, *holders})
+        if group.rank in uploaders:
+            share = {}
+            if snapshot := self._snapshot:
+                owners = shards.assign(snapshot.sizes, len(holders))
+                share = {i: data for i, data in snapshot.buffers.items() if holders[owners[i]] == group.rank}
             self._upload = Upload(
                 self._destination,
                 draft,
                 share,
-                position=position,
+                position=uploaders.index(group.rank),
                 uploaders=len(uploaders),
                 before_commit=self._before_commit,
                 superseded=group.broken,

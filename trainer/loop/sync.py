@@ -1,10 +1,10 @@
-"""Brings a new group to one state: the newest among its members, else the newest intact checkpoint."""
+"""Brings a new group to one state: the newest among its members and the run's intact checkpoints."""
 
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from trainer.checkpoint.restore import restore_newest
+from trainer.checkpoint.restore import Restored, restore_newest, restore_since
 from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.weights import start_from
 from trainer.devices.runtime import HALVES
@@ -53,18 +53,29 @@ class Synchronizer:
         versions = [member["version"] for member in members]
         source = versions.index(max(versions))
         refuse_other_identity(members[source]["identity"], self._workload.identity())
-        self._reporter.attach(group, members[source]["rows"])
+        missed = self._checkpoint_missed_by(group, versions)
+        overtaken = missed is not None and missed.manifest.step > versions[source][0]
+        # Who saved later steps has written their history, which a stale rewind must not void.
+        self._reporter.attach(group, [] if overtaken else members[source]["rows"])
         self._agree_on_precision([members[source]] if versions[source] else members)
         self._reporter.describe_devices([(member["device"], member["peak_tflops"]) for member in members])
-        if not versions[source]:
-            self._start_cold(group)
-        elif len(set(versions)) > 1:
-            self._hand_over(group, source, needed=versions[group.rank] != versions[source])
-        if versions[source]:
-            self._saver.regroup(group, [member["saver"] for member in members])
+        if overtaken or not versions[source]:
+            self._start_cold(group, missed or restore_newest(self._run, group, self._reporter.events))
+        else:
+            if len(set(versions)) > 1:
+                self._hand_over(group, source, needed=versions[group.rank] != versions[source])
+            self._saver.regroup(group, [member["saver"] for member in members], missed and missed.manifest)
             self._reporter.meter.take_over(group, members[source]["meter"])
         self.lineage = group.generation
         self._reporter.go_live()
+
+    def _checkpoint_missed_by(self, group: Group, versions: Sequence[tuple[int, ...]]) -> Restored | None:
+        """The newest intact one, if another group has saved while all these members were away."""
+        lineages = [version[-1] for version in versions if version]
+        if not lineages or max(lineages) == group.generation - 1:
+            return None
+        patience = self._workload.config.checkpoint.max_age
+        return restore_since(max(lineages), self._run, group, self._reporter.events, patience)
 
     def _agree_on_precision(self, deciders: Sequence[dict[str, Any]]) -> None:
         """Under `auto` GPUs may differ. A start takes what all can do, and a newcomer what the run has."""
@@ -78,10 +89,10 @@ class Synchronizer:
             self._workload.runtime = dataclasses.replace(runtime, half=HALVES.get(precision))
             self._state.set_precision(precision)
 
-    def _start_cold(self, group: Group) -> None:
+    def _start_cold(self, group: Group, restored: Restored | None) -> None:
         config, events = self._workload.config, self._reporter.events
         ledger = None
-        if restored := restore_newest(self._run, group, events):
+        if restored:
             manifest, saved = restored
             refuse_other_identity(manifest.identity, self._workload.identity())
             self._load(saved)

@@ -24,7 +24,7 @@ class WorkerStatus(ctypes.Structure):
         ("step", ctypes.c_int64),
         ("stop", ctypes.c_int64),
         ("has_state", ctypes.c_bool),
-        ("dials", SharedCounters),
+        ("counters", SharedCounters),
     )
     beat: int
     allowance: float

@@ -1,4 +1,4 @@
-"""Turns the dials of a node's workers into metrics, when Prometheus asks."""
+"""Turns the shared counters of a node's workers into metrics, when Prometheus asks."""
 
 import threading
 import time

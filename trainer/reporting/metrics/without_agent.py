@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 @contextlib.contextmanager
 def watched_status(submission: Submission, group: "Group", publisher: Publisher) -> Iterator[WorkerStatus]:
-    """This worker's vitals, which show on its node's endpoint. All workers must enter together."""
+    """This worker's status, which shows on its node's endpoint. All workers must enter together."""
     own, on_node = _share_status(group)
     if min(on_node) != group.rank:
         yield own
@@ -44,7 +44,7 @@ def _share_status(group: "Group") -> tuple[WorkerStatus, dict[int, WorkerStatus]
     with contextlib.ExitStack() as stack:
         path = ""
         with contextlib.suppress(OSError):
-            file = stack.enter_context(tempfile.NamedTemporaryFile(prefix="trainer-vitals-", buffering=0))
+            file = stack.enter_context(tempfile.NamedTemporaryFile(prefix="trainer-status-", buffering=0))
             if file.write(bytes(WorkerStatus())) == ctypes.sizeof(WorkerStatus):
                 path = file.name
         on_node = {}

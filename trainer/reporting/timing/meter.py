@@ -27,7 +27,7 @@ class Meter:
         self._lap_started = self._stood_at = time.monotonic()
         self._leads, self._step = False, 0
         self._opening = (Ledger(), list(self._seconds))
-        """The ledger as this group took it over, and the dials at that moment."""
+        """The ledger as this group took it over, and the counters at that moment."""
 
     def stepped(self, result: "StepResult") -> None:
         now, seconds, counters = time.monotonic(), self._seconds, self._counters

@@ -1,0 +1,110 @@
+"""What must hold under any schedule. It is judged by the stores, and by each worker's weights."""
+
+import hashlib
+import json
+
+from components.rendezvous.messages import Roster
+from tests.simulation.task import STEPS, weights_by_step
+from trainer.run.catalog import CheckpointId
+
+ONE_GROUP = "at most one group commits"
+NEWEST_WINS = "the newest state wins"
+NOTHING_LOST = "no committed checkpoint is lost"
+ENDS = "the run ends once faults stop"
+
+
+class Violation(BaseException):
+    """No `Exception`, so that none of the product's handlers takes it."""
+
+
+def require(holds, rule, detail):
+    if not holds:
+        raise Violation(f"{rule}: {detail}")
+
+
+class Checks:
+    def __init__(self, objects, workers):
+        self._objects, self._workers = objects, workers
+        self._places = {}
+        """The worker of each generation and rank."""
+        self._least_step = {}
+        """For each worker, where its next group must start at the earliest."""
+        self._latest_generation = 0
+        self._finished_late = set()
+        self._manifests = {}
+        self._stale = set()
+        """Checkpoints that landed after a later generation was claimed, which need not know of them."""
+
+    def roster(self, value):
+        workers = [self._workers[member.id] for member in Roster.model_validate_json(value).members]
+        newest = max(
+            [
+                0,
+                *(worker.step for worker in workers),
+                *(found.step for found in self._present() - self._stale),
+            ]
+        )
+        self._least_step |= dict.fromkeys(workers, newest)
+
+    def joined(self, worker, group, step):
+        seated = self._places.setdefault((group.generation, group.rank), worker)
+        require(seated is worker, ONE_GROUP, f"generation {group.generation} has two ranks {group.rank}")
+        least = self._least_step[worker]
+        require(step >= least, NEWEST_WINS, f"generation {group.generation} starts at {step}, before {least}")
+        self.stepped(worker, step)
+
+    def stepped(self, worker, step):
+        same = worker.weights() == weights_by_step()[step]
+        require(same, NEWEST_WINS, f"{worker.member_id} does not have the weights of step {step}")
+
+    def written(self, key):
+        if key.startswith("generations/"):
+            self._latest_generation = max(self._latest_generation, int(key[12:20]))
+        elif (found := CheckpointId.of_key(key)) and key == found.manifest_key:
+            # A stale group may slip in between its look at the fence and its commit, but no earlier.
+            require(
+                found not in self._finished_late, ONE_GROUP, f"{found.folder} was committed past the fence"
+            )
+            if found.generation < self._latest_generation:
+                self._stale.add(found)
+            self._manifests[found] = json.loads(self._objects[key])
+            self._require_whole(found)
+        elif found and found in self._manifests:
+            self._require_whole(found)
+        elif found and found.generation < self._latest_generation:
+            self._finished_late.add(found)
+
+    def deleted(self, key):
+        if (found := CheckpointId.of_key(key)) not in self._manifests:
+            return
+        self._require_whole(found)
+        if key == found.manifest_key and found not in self._stale:
+            steps = {other.step for other in self._present()}
+            newest = self._manifests[max(self._manifests)]
+            kept = self._manifests[found]["permanent"] or found.step in newest["best"].values()
+            replaced = found.step in steps if kept else found.step <= max(steps, default=-1)
+            require(replaced, NOTHING_LOST, f"{found.folder} was deleted")
+
+    def damage_every_checkpoint(self):
+        """The rules then ask nothing more of those."""
+        for found in self._present():
+            self._objects[f"{found.folder}/{self._manifests.pop(found)['objects'][0]['name']}"] = b"rot"
+
+    def ended(self):
+        outcome = json.loads(self._objects["submissions/000001/outcome.json"])
+        require(outcome["state"] == "succeeded", ENDS, f"it {outcome['state']}")
+        require(
+            STEPS in {found.step for found in self._present()}, NOTHING_LOST, "the last step is not saved"
+        )
+        rows = map(json.loads, self._objects["history.jsonl"].splitlines())
+        steps = [row["step"] for row in rows if row["kind"] == "train"]
+        require(steps == [*range(1, STEPS + 1)], NOTHING_LOST, f"the history has steps {steps}")
+
+    def _present(self):
+        return {found for found in self._manifests if found.manifest_key in self._objects}
+
+    def _require_whole(self, found):
+        for stored in self._manifests[found]["objects"] if found.manifest_key in self._objects else ():
+            data = self._objects.get(f"{found.folder}/{stored['name']}", b"")
+            whole = hashlib.sha256(data).hexdigest() == stored["sha256"]
+            require(whole, NOTHING_LOST, f"{found.folder} lacks its {stored['name']}")

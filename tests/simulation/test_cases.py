@@ -1,0 +1,118 @@
+"""Particular orders of events, which take a real run many seconds to reach."""
+
+import pytest
+
+from tests.simulation.cluster import Cluster
+from tests.simulation.task import STEPS
+from trainer.errors import FatalError
+from trainer.run.catalog import CheckpointId
+
+SEEDS = range(1, 4)
+
+
+def nodes(count):
+    return {"nodes": count, "workers": 1}
+
+
+def reach(cluster, step):
+    cluster.wait_until(lambda: any(worker.step >= step for worker in cluster.living_workers()))
+
+
+def lose_for_good(node):
+    node.gone = node.leaving = True
+    node.workers[0].end()
+
+
+def said(cluster, text):
+    return any(text in line for line in cluster.trace)
+
+
+def thaw(node, cluster):
+    node.thaw()
+    cluster.network.change()
+
+
+def outlive_a_save(cluster):
+    """Returns the last node, which is still frozen. The other has trained on, saved and died."""
+    reach(cluster, 1)
+    sleeper, other = cluster.living_nodes()
+    sleeper.freeze()
+    cluster.wait_until(lambda: said(cluster, "Saved step"))
+    lose_for_good(other)
+    return sleeper
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_survivor_that_was_away_resumes_from_what_the_others_saved_meanwhile(seed):
+    def script(cluster):
+        sleeper = outlive_a_save(cluster)
+        # As if it had frozen before it heard that its first row was written.
+        history = sleeper.workers[0].program._trainer.reporter.history
+        history.unwritten_rows = lambda: [{"kind": "rewind", "step": 0}]
+        thaw(sleeper, cluster)
+
+    cluster = Cluster(seed, script, resources=nodes("1-2"), checkpoint={"every": "4 steps"}).run()
+    assert said(cluster, "Resuming from the checkpoint of step")
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_survivor_that_was_away_keeps_its_state_if_what_the_others_saved_is_damaged(seed):
+    def script(cluster):
+        sleeper = outlive_a_save(cluster)
+        cluster.checks.damage_every_checkpoint()
+        thaw(sleeper, cluster)
+
+    cluster = Cluster(seed, script, resources=nodes("1-2"), checkpoint={"every": "4 steps"}).run()
+    assert said(cluster, "passing over a damaged checkpoint") and not said(cluster, "Resuming")
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_coordinator_that_was_silent_at_the_start_is_let_in_when_the_run_needs_it(seed):
+    def script(cluster):
+        for node in cluster.living_nodes():
+            cluster.network.cuts.append(({node.name}, set(cluster.names) - {node.name}))
+        cluster.wait_until(lambda: said(cluster, "claim"))
+        first = next(line for line in cluster.trace if "claim" in line).split()[1]
+        (node := cluster.workers[first].node).freeze()
+        cluster.wait_until(lambda: said(cluster, "00000002"))
+        cluster.network.cuts.clear()
+        thaw(node, cluster)
+
+    cluster = Cluster(seed, script, resources=nodes(2)).run()
+    assert said(cluster, "is rank 1/2 of 2 at 0")
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_frozen_node_is_dropped_and_rejoins_when_it_thaws(seed):
+    def script(cluster):
+        reach(cluster, 1)
+        (node := cluster.living_nodes()[seed % 3]).freeze()
+        reach(cluster, 3)
+        thaw(node, cluster)
+
+    cluster = Cluster(seed, script, resources=nodes("2-3")).run()
+    assert said(cluster, "could not reach") and not said(cluster, "Resuming")
+    assert [worker.step for worker in cluster.workers.values()] == [STEPS] * 3
+
+
+def test_too_long_below_the_minimum_ends_the_run_saved():
+    def script(cluster):
+        reach(cluster, 3)
+        lose_for_good(cluster.living_nodes()[0])
+
+    cluster = Cluster(1, script, resources=nodes(2), recovery={"min_nodes_timeout": "30s"})
+    with pytest.raises(FatalError, match=r"left for 30 s \(recovery.min_nodes_timeout\)"):
+        cluster.run()
+    (survivor,) = cluster.living_workers()
+    saved = (CheckpointId.of_key(key) for key in cluster.bucket.objects if key.endswith("manifest.json"))
+    assert max(saved).step == survivor.step
+
+
+def test_a_start_below_the_minimum_says_so_and_does_not_hold_its_machines_for_ever():
+    def script(cluster):
+        lose_for_good(cluster.living_nodes()[0])
+
+    cluster = Cluster(1, script, resources=nodes(2), recovery={"min_nodes_timeout": "30s"})
+    with pytest.raises(FatalError, match=r"no other came for 30 s \(recovery.min_nodes_timeout\)"):
+        cluster.run()
+    assert said(cluster, "Waiting to start: 1 of the minimum of 2 nodes")
