@@ -19,13 +19,18 @@ class Now:
     def __init__(self, home: str, *others: str, **renamed: str) -> None:
         self.home, self._modules, self._renamed = home, (home, *others), renamed
 
-    def find(self, name: str) -> Any:
-        if name in self._renamed:
-            return pkgutil.resolve_name(self._renamed[name])
-        for module in () if name.startswith("__") else map(import_module, self._modules):
-            if name in vars(module):
-                return vars(module)[name]
-        raise AttributeError(f"module {self.home!r} has no attribute {name!r}", name=name)
+    def give_old_names(self, module: ModuleType) -> None:
+        def find(name: str) -> Any:
+            if name in self._renamed:
+                return pkgutil.resolve_name(self._renamed[name])
+            # `from package import module` asks here first, and must import nothing else.
+            if not name.startswith("__") and not PathFinder.find_spec(name, vars(module).get("__path__", [])):
+                for other in map(import_module, self._modules):
+                    if name in vars(other):
+                        return vars(other)[name]
+            raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}", name=name)
+
+        vars(module).setdefault("__getattr__", find)
 
 
 MOVED = {
@@ -186,7 +191,7 @@ class _WithOldNames(SourceFileLoader):
 
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        vars(module)["__getattr__"] = MOVED[self.name].find
+        MOVED[self.name].give_old_names(module)
 
 
 class _Alias:
@@ -197,7 +202,7 @@ class _Alias:
         """Both paths give one module, so that what is set through either holds for both."""
         now = MOVED[module.__name__]
         sys.modules[module.__name__] = home = import_module(now.home)
-        vars(home).setdefault("__getattr__", now.find)
+        now.give_old_names(home)
 
     def get_code(self, name: str) -> CodeType:
         """What `python -m` runs."""

@@ -32,5 +32,10 @@ def with_plugin_sections(model: type[S], unknown_keys: set[str]) -> type[S]:
 
 @functools.cache
 def _extended(model: type[S], *sections: tuple[str, type[Section]]) -> type[S]:
-    fields: dict[str, Any] = {name: (section, ...) for name, section in sections}
+    fields: dict[str, Any] = {name: (section, _defaults_of(section)) for name, section in sections}
     return create_model(model.__name__, __base__=model, **fields)
+
+
+def _defaults_of(section: type[Section]) -> Any:
+    """So that a heading with nothing under it is fine, unless the section has a required key."""
+    return ... if any(field.is_required() for field in section.model_fields.values()) else section()

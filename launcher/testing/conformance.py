@@ -1,6 +1,6 @@
 """What every scheduler must do, seen through the command line.
 
-Subclass `SchedulerConformance` as `TestSomething`, and give it a `site` fixture: a `tests.support.sites.Site`
+Subclass `SchedulerConformance` as `TestSomething`, and give it a `site` fixture: a `Site`
 with room for two nodes. The suite makes four submissions on the scheduler.
 """
 
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.sites import GREETING, SECRET, Site, undisturbed_weights
+from launcher.testing.site import GREETING, SECRET, Site, undisturbed_weights
 
 SCRIPT = """
 import os, torch, torch.distributed as dist

@@ -12,14 +12,29 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from safetensors.numpy import load_file
 
-TASK_FILE = Path(__file__).parent / "tasks" / "paced.py"
+from launcher.testing.observer import Observer
+
+TASK_FILE = Path(__file__).with_name("paced.py.template")
 ENDLESS = 10**6
 """Steps of a run that goes on until the test ends it. The rate is constant, so its length may change."""
 GREETING = "it's $(not) a `command` ${macro} 100%"
 SECRET = "tok-4f9c1b7e2a6d"
 PATIENCE_SECONDS = 600.0
 """Only a failing test waits this long, or one that starts Ray on a very busy machine."""
+_TRAIN_AND_EXPORT = """
+import pathlib, sys
+from trainer.checkpoint.weights import export
+from trainer.config.reading.reader import read_config
+from trainer.run.catalog import Catalog
+from trainer.standalone.fitting import run_standalone
+from trainer.storage import open_storage
+
+run_standalone(config := read_config(pathlib.Path(sys.argv[1])))
+export(catalog := Catalog(open_storage(config.run_url)), catalog.select("last"), pathlib.Path(sys.argv[2]))
+"""
+"""In one process, since importing torch takes longer than either."""
 
 
 @dataclass
@@ -32,6 +47,7 @@ class Site:
     environment: Mapping[str, str] = field(default_factory=dict)
     settings: Mapping[str, Any] = field(default_factory=dict)
     """Top-level keys of the spec, such as `image` or `storage`. A mapping is merged into ours."""
+    _observer: Observer | None = field(default=None, init=False, repr=False)
 
     @property
     def spec(self) -> Path:
@@ -50,7 +66,7 @@ class Site:
         for key, value in [*self.settings.items(), *keys.items()]:
             spec[key] = {**spec.get(key, {}), **value} if isinstance(value, Mapping) else value
         self.folder.mkdir(parents=True, exist_ok=True)
-        shutil.copy(TASK_FILE, self.folder)
+        shutil.copy(TASK_FILE, self.folder / "paced.py")
         self.spec.write_text(yaml.safe_dump(spec))
 
     def write_script(self, source: str, *, nodes: int | str) -> None:
@@ -82,10 +98,10 @@ class Site:
         return self.launcher("submit", self.spec, "--scheduler", self.scheduler, *options, expect=expect)
 
     def status(self) -> dict[str, Any]:
-        return json.loads(self.launcher("status", self.spec, "--json").stdout)
+        return dict(json.loads(self._observe("status", "--json")))
 
     def logs(self) -> str:
-        return self.launcher("logs", self.spec, expect=None).stdout
+        return self._observe("logs")
 
     def wait_until(self, condition: Callable[[dict[str, Any]], object]) -> dict[str, Any]:
         """The first status that meets the condition. Fails at once if the run ends without one."""
@@ -93,7 +109,7 @@ class Site:
         while not condition(status := self.status()):
             live = status["state"] in ("pending", "running") or status["requeued"]
             assert live and time.monotonic() < deadline, f"{status}\n{self.logs()}"
-            time.sleep(1.5)
+            time.sleep(0.5)
         return status
 
     def wait_for_training(self, workers: int, beyond: int = 0) -> dict[str, Any]:
@@ -108,18 +124,31 @@ class Site:
 
     def stop(self) -> None:
         if self.spec.exists():
-            self.launcher("cancel", self.spec, expect=None)
+            self._observe("cancel")
+        self.close()
+
+    def close(self) -> None:
+        if self._observer:
+            self._observer.close()
+            self._observer = None
 
     def weights(self) -> dict[str, bytes]:
-        from safetensors.numpy import load_file
-
         self.launcher("export", self.spec, "-o", path := self.folder / "weights.safetensors")
-        return {name: array.tobytes() for name, array in load_file(path).items()}
+        return _weights_in(path)
+
+    def _observe(self, command: str, *options: str) -> str:
+        if self._observer is None:
+            self._observer = Observer(self.prefix, self.folder, {**os.environ, **self.environment})
+        return self._observer.output_of([command, str(self.spec), *options])
 
 
 def undisturbed_weights(folder: Path, steps: int) -> dict[str, bytes]:
     """What one worker makes of the same run, with no scheduler."""
-    site = Site("standalone", folder)
+    site, path = Site("standalone", folder), folder / "weights.safetensors"
     site.write_spec(steps=steps, args={"pause": 0})
-    site.run(sys.executable, "-m", "trainer", site.spec)
-    return site.weights()
+    site.run(sys.executable, "-P", "-c", _TRAIN_AND_EXPORT, site.spec, path)
+    return _weights_in(path)
+
+
+def _weights_in(path: Path) -> dict[str, bytes]:
+    return {name: array.tobytes() for name, array in load_file(path).items()}
