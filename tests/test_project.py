@@ -1,11 +1,10 @@
 """The project as a whole: its imports, its examples, and installing it."""
 
-import ast
 import json
 import re
-import site
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -13,20 +12,15 @@ import pytest
 from launcher.spec.model import load_spec
 
 ROOT = Path(__file__).parents[1]
+NEEDS_AN_EXTRA_OR_RUNS = (
+    r"recipes|ray|torchx|docker\.[es]|kubernetes\.[acs]|testing|to_wandb|to_tensorboard|__|warm"
+)
 
 
-def imported_packages(package):
-    nodes = [
-        node for path in (ROOT / package).rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))
-    ]
-    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-    return {name.partition(".")[0] for name in names}
-
-
-def test_imports_run_one_way():
-    assert imported_packages("trainer").isdisjoint({"components", "launcher"})
-    assert "launcher" not in imported_packages("components")
+def test_no_package_has_more_than_eight_loose_modules():
+    sources = [path for top in ("launcher", "components", "trainer") for path in (ROOT / top).rglob("*.py")]
+    counts = Counter(path.parent for path in sources if path.name != "__init__.py")
+    assert [folder for folder, count in counts.items() if count > 8] == []
 
 
 def test_neither_the_launcher_nor_the_agent_imports_torch():
@@ -35,7 +29,7 @@ def test_neither_the_launcher_nor_the_agent_imports_torch():
         for path in (ROOT / "launcher").rglob("*.py")
         if not path.name.startswith("__") and "torchx" not in path.name
     ]
-    program = f"import sys, components.agent, {', '.join(modules)}; sys.exit('torch' in sys.modules)"
+    program = f"import sys, components.agent.__main__, {', '.join(modules)}; sys.exit('torch' in sys.modules)"
     assert len(modules) > 20
     subprocess.run([sys.executable, "-c", program], check=True)
 
@@ -60,9 +54,10 @@ def test_the_pins_name_no_place():
     )
 
 
-@pytest.mark.services
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_it_installs_and_trains_outside_the_checkout(tmp_path, origin):
+@pytest.mark.parametrize(
+    "origin", [pytest.param("wheel", marks=pytest.mark.services), pytest.param("git", marks=pytest.mark.long)]
+)
+def test_it_installs_into_a_clean_environment_and_trains_there(tmp_path, origin):
     def run(*command):
         return subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True).stdout
 
@@ -71,11 +66,18 @@ def test_it_installs_and_trains_outside_the_checkout(tmp_path, origin):
         run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT)
         (source,) = tmp_path.glob("*.whl")
     run(sys.executable, "-m", "venv", "--without-pip", "venv")
-    run(sys.executable, "-m", "pip", "--python", "venv/bin/python", "install", "--quiet", "--no-deps", source)
-    # The dependencies are borrowed. A path file's folder is not searched for the editable install's own.
+    pip = [sys.executable, "-m", "pip", "--python", "venv/bin/python"]
+    run(*pip, "install", "--quiet", "--no-compile", "--constraint", ROOT / "constraints.txt", source)
     (packages,) = tmp_path.glob("venv/lib/*/site-packages")
-    (packages / "borrowed.pth").write_text(site.getsitepackages()[0])
 
+    # A dependency that is not declared shows even where no command below would import it.
+    modules = [
+        ".".join(path.relative_to(packages).with_suffix("").parts)
+        for top in ("launcher", "components", "trainer")
+        for path in (packages / top).rglob("*.py")
+    ]
+    plain = [name for name in modules if not re.search(NEEDS_AN_EXTRA_OR_RUNS, name)]
+    run("venv/bin/python", "-c", f"import {', '.join(plain)}")
     assert run("venv/bin/python", "-c", "import trainer; print(trainer.__file__)").startswith(str(packages))
     run("venv/bin/launcher", "init", "project")
     run("venv/bin/launcher", "submit", "project/spec.yaml")

@@ -3,11 +3,11 @@ from pathlib import Path
 
 import pytest
 
+from launcher.testing.site import Site, undisturbed_weights
 from tests.cluster.testbeds import ray_network, slurm_cluster
 from tests.support.runs import wait_until
-from tests.support.sites import Site, undisturbed_weights
 
-pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("containers"), pytest.mark.timeout(1800)]
 
 TORCHX = Path(sys.executable).with_name("torchx")
 
@@ -17,6 +17,7 @@ def test_one_bitwise_run_moves_through_every_scheduler_and_ends_like_one_worker(
 
     def check(site, scheduler, step, workers):
         status = site.status()
+        site.close()
         assert (status["state"], status["scheduler"]) == ("succeeded", scheduler)
         assert (status["step"], status["world_size"], status["ledger"]["steps_redone"]) == (step, workers, 0)
 

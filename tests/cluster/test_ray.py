@@ -4,12 +4,12 @@ import sys
 import psutil
 import pytest
 
+from launcher.testing import SchedulerConformance
+from launcher.testing.site import undisturbed_weights
 from tests.cluster.testbeds import ray_network
-from tests.conformance import SchedulerConformance
 from tests.support.runs import wait_until
-from tests.support.sites import undisturbed_weights
 
-pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("hosts"), pytest.mark.timeout(1800)]
 
 SCRIPT = """
 import json, pathlib, sys
@@ -88,6 +88,7 @@ def test_a_torchrun_script_gets_a_lost_node_back_is_scaled_and_saves_when_cancel
     assert "rank 0 of 1 saves" in site.logs().rpartition("is up")[2]
 
 
+@pytest.mark.long
 def test_a_run_uses_a_new_node_and_survives_a_killed_one_without_losing_a_step(cluster, site, tmp_path):
     """The last of the module, since it kills the cluster's first node."""
     steps = 600

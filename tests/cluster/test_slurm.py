@@ -3,14 +3,14 @@ from pathlib import Path
 
 import pytest
 
+from launcher.testing import SchedulerConformance
+from launcher.testing.site import undisturbed_weights
 from tests.cluster.testbeds import slurm_cluster
-from tests.conformance import SchedulerConformance
 from tests.support.runs import wait_until
-from tests.support.sites import undisturbed_weights
 from trainer.run.journal import read_events
 from trainer.storage import open_storage
 
-pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("hosts"), pytest.mark.timeout(1800)]
 
 
 @pytest.fixture
@@ -23,6 +23,7 @@ def slurm():
 def site(slurm, tmp_path):
     site = slurm.site(tmp_path / "it's 100%j mine")
     yield site
+    site.close()
     for log in sorted(site.folder.glob("runs/*/slurm/*.log")):
         print(f"==> {log.name}\n{log.read_text()}")
 
@@ -35,6 +36,7 @@ def wait_until_forgotten(slurm):
     wait_until(lambda: not slurm.run("squeue", "-h", "-t", "all"), "SLURM to forget all jobs")
 
 
+@pytest.mark.long
 def test_one_submit_outlasts_a_time_limit_and_power_cuts_and_grows(slurm, site, tmp_path):
     steps = 800
     site.write_spec(

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import psutil
 
+from launcher.testing.site import Site
 from tests.support.runs import wait_until
-from tests.support.sites import Site
 
 HERE = Path(__file__).parent
 PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}:/usr/sbin:/sbin"

@@ -13,7 +13,7 @@ from tests.support.groups import train_probe_on
 def test_a_drill_with_every_kind_of_fault_ends_bit_identical(make_run, monkeypatch, record_property):
     monkeypatch.setattr("tests.support.runs.PATIENCE", 420)
     best = {"best": [{"metric": "loss", "mode": "min"}]}
-    run = make_run(resources=RESOURCES, recovery={"heartbeat_timeout": "3s"}, validation=best)
+    run = make_run(resources=RESOURCES, validation=best)
     if ON_GPU:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible_gpus()[0])
     else:
@@ -30,7 +30,7 @@ def test_a_drill_with_every_kind_of_fault_ends_bit_identical(make_run, monkeypat
 def test_survivors_of_a_kill_during_an_all_reduce_go_on_in_their_processes(make_run, monkeypatch):
     """A drill is bitwise, and so never uses the ordinary sum of gradients."""
     train = {"bitwise": False, "precision": "fp32", "tf32": False, "optimizer": {"name": "sgd"}}
-    steps = 200 if ON_GPU else 60  # A held run slows down until its end, and a GPU's worker is slow to start.
+    steps = 30
     calm = train_probe_on(1, make_run(steps=steps, train=train, resources=RESOURCES))
     run = make_run(
         held=True, steps=steps, train=train, args={"faults": [{"at": "loss", "step": 5, "do": "kill"}]}

@@ -8,8 +8,8 @@ from torchx import specs
 from torchx.specs.finder import get_component
 
 from components.torchx_node import join
+from launcher.testing.site import SECRET, Site
 from launcher.torchx_component import train
-from tests.support.sites import SECRET, Site
 from trainer.errors import FatalError
 from trainer.run.folder import RunFolder
 from trainer.storage import open_storage

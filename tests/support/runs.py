@@ -19,6 +19,8 @@ import pytest
 import yaml
 
 from components.rendezvous.messages import Invitation
+from components.worker import drill_notes
+from components.worker.drill_notes import DrillNotes
 from launcher.runs.status import run_status
 from trainer.process.shadowing import PYTHON
 from trainer.run.catalog import Catalog
@@ -32,6 +34,9 @@ LAUNCH = [LAUNCHER] if Path(LAUNCHER).exists() else [*PYTHON, "-m", "launcher"]
 """The GPU tests run from a checkout that was never installed."""
 PATIENCE = 180.0
 """Only a failing test waits this long."""
+
+
+_UNDISTURBED = {}
 
 
 def wait_until(condition, what, timeout=PATIENCE):
@@ -71,7 +76,8 @@ def signal_family(process, number):
 class Run:
     """A spec for `steps` bitwise steps of the probe in `root/code`. Keyword arguments are merged into it.
 
-    With `held`, the run slows down and cannot finish until `release` is called.
+    A `held` run stands still after 12 steps, as in a drill: it regroups and saves, but trains on only as far
+    as `allow` and the waits for steps let it, until `release`. So no test depends on the machine's speed.
     """
 
     def __init__(self, root, *, steps=None, held=False, **changes):
@@ -79,13 +85,15 @@ class Run:
         self.notes.mkdir(parents=True)
         self.path.parent.mkdir()
         shutil.copy(PROBE, self.path.parent)
+        self.steps = steps = steps or (60 if held else 30)
+        self._drill, self._allowed = DrillNotes(self.notes) if held else None, 0
         if held:
-            self.hold()
-        self.steps = steps = steps or (300 if held else 30)
+            (self.notes / "hold").touch()  # For a script.
+            self.allow(12)
         self.spec = {
             "name": "probe",
             "task": "probe.py:Probe",
-            "args": {"notes": str(self.notes), "steps": steps},
+            "args": {"notes": str(self.notes)},
             "storage": str(root / "runs"),
             "train": {
                 "duration": f"{steps} steps",
@@ -119,7 +127,11 @@ class Run:
     # Commands
 
     def environment(self):
-        return os.environ | {"TEST_RUN_MARK": self._mark}
+        return (
+            os.environ
+            | {"TEST_RUN_MARK": self._mark}
+            | ({drill_notes.VARIABLE: str(self.notes)} if self._drill else {})
+        )
 
     def launcher(self, command, *arguments, expect=0, prefix=()):
         """Runs `launcher COMMAND SPEC ARGUMENTS`, and checks its exit code unless `expect` is None."""
@@ -152,11 +164,18 @@ class Run:
     def output(self):
         return (self.root / "output").read_text() if (self.root / "output").exists() else ""
 
-    def hold(self):
-        (self.notes / "hold").touch()
+    def allow(self, step):
+        if self._drill and step > self._allowed:
+            self._drill.allow(step)
+            self._allowed = step
+
+    def train(self, steps):
+        """That many more than it has done or may do already."""
+        self.wait_for_step(max(self._allowed, self.last_step()) + steps)
 
     def release(self):
         (self.notes / "hold").unlink(missing_ok=True)
+        self.allow(10**9)
 
     # The run's folder
 
@@ -195,12 +214,16 @@ class Run:
         return {key: saved[key] for key in ("model", "optimizer", "task", "step")}
 
     def undisturbed(self, **changes):
-        """The same spec, trained by one worker in this process, without faults."""
-        twin = Run(Path(tempfile.mkdtemp(dir=self.root)))
-        twin.spec |= {key: self.spec[key] for key in ("train", "validation", "logging") if key in self.spec}
-        twin.change(args=self.spec["args"] | {"notes": str(twin.notes), "faults": []}, **changes)
-        twin.fit()
-        return twin
+        """The same spec, trained by one worker in this process, without faults. Tests share it."""
+        shared = {key: self.spec[key] for key in ("train", "validation", "logging") if key in self.spec}
+        args = {key: value for key, value in self.spec["args"].items() if key not in ("notes", "faults")}
+        if (key := json.dumps([shared, args, changes], sort_keys=True)) not in _UNDISTURBED:
+            twin = Run(Path(tempfile.mkdtemp(dir=self.root)))
+            twin.spec |= shared
+            twin.change(args=args, **changes)
+            twin.fit()
+            _UNDISTURBED[key] = twin
+        return _UNDISTURBED[key]
 
     def fit(self):
         """Trains or resumes in this process, which saves the seconds of importing torch."""
@@ -251,6 +274,7 @@ class Run:
         return wait_until(check, what)
 
     def wait_for_step(self, step):
+        self.allow(step)
         self.wait_for(lambda: self.last_step() >= step, f"step {step}")
 
     def wait_for_workers(self, count, without=()):
@@ -258,6 +282,8 @@ class Run:
         start = len(self.noted_steps())
 
         def workers():
+            if len(group := self._latest_group()) == count and group.isdisjoint(without):
+                self.allow(self.last_step() + 1)
             by_step = {}
             for step, pid, _ in self.noted_steps()[start:]:
                 by_step.setdefault(step, set()).add(pid)
@@ -267,6 +293,11 @@ class Run:
             )
 
         return self.wait_for(workers, f"a step on {count} workers")
+
+    def _latest_group(self):
+        joined = [note for note in self._drill.read() if note.event == "joined"] if self._drill else []
+        latest = max((note.generation for note in joined), default=0)
+        return {note.pid for note in joined if note.generation == latest}
 
     # Its processes on this machine
 

@@ -7,15 +7,16 @@ import shutil
 import sys
 from pathlib import Path
 
+from launcher.testing.site import Site
 from tests.cluster.containers.testbed import Testbed
-from tests.support.sites import TASK_FILE, Site
+from tests.support.runs import PROBE
 
 STEPS = 500
 
 
 def write_gated_spec(site: Site, *, pause: float = 0.2, steps: int = STEPS, **keys) -> None:
     site.write_spec(steps=steps, task="gated.py:Gated", args={"steps": steps, "pause": pause}, **keys)
-    shutil.copy(TASK_FILE.with_name("gated.py"), site.folder)
+    shutil.copy(PROBE.with_name("gated.py"), site.folder)
 
 
 def release(site: Site) -> None:

@@ -26,6 +26,7 @@ make_wheelhouse() {
 import sys, tomllib
 file = tomllib.load(open(sys.argv[1], "rb"))
 print(*file["build-system"]["requires"], *file["project"]["dependencies"], sep="\n")
+print(*file["project"]["optional-dependencies"]["recipes"], sep="\n")
 PYTHON
   # For the base image's Python, which is Debian's.
   "$python" -m pip download --quiet --dest "$images/wheels" --only-binary :all: \
@@ -63,7 +64,7 @@ fi
 in-cluster "$python" -m http.server --bind "$CLUSTER_HOST_IP" --directory "$images/wheels" 8080 2>/dev/null &
 trap "kill $!" EXIT
 DOCKER_BUILDKIT=1 docker build --network host -t localhost/elastic-launcher:test \
-  --build-arg BASE_IMAGE=localhost/base:test --build-arg SYSTEM_PACKAGES= --build-arg EXTRAS= \
+  --build-arg BASE_IMAGE=localhost/base:test --build-arg SYSTEM_PACKAGES= \
   --build-arg PIP_NO_INDEX=1 --build-arg "PIP_FIND_LINKS=http://$CLUSTER_HOST_IP:8080" \
   --build-arg "PIP_TRUSTED_HOST=$CLUSTER_HOST_IP" "$project"
 

@@ -9,9 +9,9 @@ import tempfile
 import time
 from pathlib import Path
 
+from launcher.testing.site import ENDLESS, Site
 from tests.cluster.containers.gated_runs import write_gated_spec
 from tests.cluster.containers.testbed import Namespace, own_testbed
-from tests.support.sites import ENDLESS, Site
 
 REPLACEMENT_SECONDS = 10
 """No replacement starts sooner. Until then nothing is asked of the run, which would compete with it."""

@@ -4,12 +4,12 @@ import shutil
 
 import pytest
 
+from launcher.testing.site import GREETING, undisturbed_weights
 from tests.cluster.containers.testbed import output_of
 from tests.cluster.testbeds import PATH, slurm_cluster
 from tests.support.runs import wait_until
-from tests.support.sites import GREETING, undisturbed_weights
 
-pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1500)]
+pytestmark = [pytest.mark.long, pytest.mark.timeout(1500)]
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +49,7 @@ def site(slurm, apptainer, image, tmp_path):
     site.environment |= {"PATH": f"{apptainer.parent}:{PATH}", "APPTAINER_DISABLE_CACHE": "1"}
     site.settings = {"image": str(image), "slurm": {"container": "apptainer"}}
     yield site
+    site.close()
     for log in sorted(site.folder.glob("runs/*/slurm/*.log")):
         print(f"==> {log.name}\n{log.read_text()}")
 

@@ -2,18 +2,20 @@ import os
 from pathlib import Path
 
 import pytest
+import yaml
 
+from launcher.testing import SchedulerConformance
+from launcher.testing.site import Site
 from tests.cluster.containers.gated_runs import (
     assert_no_step_was_lost,
     docker_run,
     release,
     write_gated_spec,
 )
-from tests.conformance import SchedulerConformance
-from tests.support.runs import wait_until
-from tests.support.sites import Site
+from tests.support.recipe_files import EXAMPLES, TINY
+from tests.support.runs import merged, wait_until
 
-pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1500)]
+pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("containers"), pytest.mark.timeout(1500)]
 
 
 @pytest.fixture
@@ -51,6 +53,22 @@ def test_docker_stop_leaves_a_checkpoint_that_the_next_docker_run_resumes(testbe
     assert testbed.docker("wait", start()).strip() == "0"
     assert site.status()["state"] == "succeeded"
     assert_no_step_was_lost(site)
+
+
+def test_a_recipe_trains_in_the_image_with_nothing_installed_beside_it(site):
+    example = yaml.safe_load((EXAMPLES / "super-resolution.yaml").read_text())
+    short = {"duration": "4 steps", "batch_size": 4, "micro_batch_size": 2, "schedule": {"warmup": None}}
+    changes = {
+        "name": "Trial_run.1",
+        "args": TINY["super-resolution"],
+        "train": short,
+        "validation": {"max_samples": 1},
+    }
+    site.folder.mkdir()
+    site.spec.write_text(yaml.safe_dump(merged(example, changes) | site.settings))
+    site.submit("--wait")
+    assert site.status()["validation"]["psnr"] > 10
+    assert list(site.folder.glob("runs/*/previews/**/*.png"))
 
 
 def test_a_missing_image_or_mount_is_refused_before_anything_is_submitted(site):

@@ -4,17 +4,17 @@ import sys
 
 import pytest
 
+from launcher.testing import SchedulerConformance
+from launcher.testing.site import Site
 from tests.cluster.containers.gated_runs import (
     assert_no_step_was_lost,
     docker_run,
     release,
     write_gated_spec,
 )
-from tests.conformance import SchedulerConformance
 from tests.support.runs import wait_until
-from tests.support.sites import Site
 
-pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1500)]
+pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("containers"), pytest.mark.timeout(1500)]
 
 
 @pytest.fixture

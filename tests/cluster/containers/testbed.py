@@ -13,8 +13,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from launcher.testing.site import Site
 from tests.support.runs import wait_until
-from tests.support.sites import Site
 
 HERE = Path(__file__).parent
 K8S = HERE.parents[2] / "k8s"

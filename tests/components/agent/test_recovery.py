@@ -9,7 +9,7 @@ from tests.support.runs import assert_same_bits, signal_family
 VALIDATED = {"every": "10 steps", "best": [{"metric": "loss", "mode": "min"}]}
 
 
-@pytest.fixture(params=["gloo", pytest.param("nccl", marks=pytest.mark.services)])
+@pytest.fixture(params=["gloo", pytest.param("nccl", marks=pytest.mark.long)])
 def make_run(request, make_run):
     """Each test also runs over a backend that behaves as NCCL does."""
     runs = []
@@ -24,6 +24,7 @@ def make_run(request, make_run):
     assert all(bool(run.noted("communicators")) == (request.param == "nccl") for run in runs)
 
 
+@pytest.mark.services
 def test_rank_0_and_the_coordinator_may_die_and_return(make_run):
     run = make_run(held=True, resources={"nodes": "2-3"}, validation=VALIDATED, train={"loader_workers": 1})
     run.start()
@@ -40,7 +41,7 @@ def test_rank_0_and_the_coordinator_may_die_and_return(make_run):
     assert run.steps_lost() == 0
     assert not run.events("restored")
     assert 0 in [gone["rank"] for event in run.events("group") for gone in event["gone"]]
-    assert [row["step"] for row in run.history()] == list(range(5, 301, 5))
+    assert [row["step"] for row in run.history()] == list(range(5, run.steps + 1, 5))
     for row, calm_row in zip(run.history(), calm.history(), strict=True):
         assert row["terms"] == pytest.approx(calm_row["terms"], rel=1e-9)
     assert [row["scores"] for row in run.history("validation")] == [
@@ -52,20 +53,21 @@ def test_rank_0_and_the_coordinator_may_die_and_return(make_run):
 def test_a_worker_may_die_in_a_step_a_validation_a_save_and_a_regroup(make_run):
     faults = [
         {"at": "loss", "step": 4, "do": "kill", "times": 2},
-        {"at": "evaluate", "step": 20, "do": "kill"},
-        {"at": "state_dict", "step": 40, "do": "kill"},
-        {"at": "loss", "step": 55, "do": "raise"},
+        {"at": "evaluate", "step": 10, "do": "kill"},
+        {"at": "state_dict", "step": 20, "do": "kill"},
+        {"at": "loss", "step": 25, "do": "raise"},
     ]
     run = make_run(
         held=True,
+        steps=50,
         resources={"workers": 6},
         args={"faults": faults},
         validation=VALIDATED,
-        checkpoint={"permanent_every": "40 steps"},
+        checkpoint={"permanent_every": "20 steps"},
         recovery={"max_failures": 10, "heartbeat_timeout": "60s"},
     )
     run.start()
-    run.wait_for_step(60)
+    run.wait_for_step(28)
     # The second dies while the others wait for it in their regroup. Were it the coordinator, none would
     # begin until its agent had killed it.
     first, (second, *_) = run.coordinator_and_others(run.wait_for_workers(6))
@@ -82,16 +84,16 @@ def test_a_worker_may_die_in_a_step_a_validation_a_save_and_a_regroup(make_run):
     assert run.steps_lost() == 0
     calm = run.undisturbed(checkpoint=run.spec["checkpoint"])
     assert_same_bits(run.state(), calm.state())
-    assert_same_bits(run.state("40"), calm.state("40"))
+    assert_same_bits(run.state("20"), calm.state("20"))
 
 
-@pytest.mark.parametrize("role", ["coordinator", "member"])
+@pytest.mark.parametrize("role", ["coordinator", pytest.param("member", marks=pytest.mark.long)])
 def test_a_frozen_or_stuck_worker_is_replaced_and_named(make_run, role):
     run = make_run(
         held=True,
         resources={"workers": 3},
         args={"faults": [{"at": "loss", "step": 10, "do": "hang"}]},
-        recovery={"hang_timeout": "4s", "heartbeat_timeout": "2s"},
+        recovery={"hang_timeout": "8s"},
     )
     run.start()
     run.wait_for_step(11)
@@ -114,10 +116,11 @@ def test_a_frozen_or_stuck_worker_is_replaced_and_named(make_run, role):
     run.assert_ended_as_if_undisturbed()
 
 
+@pytest.mark.services
 def test_a_slow_start_first_step_validation_or_save_is_no_hang(make_run):
     places = {"init": 0, "loss": 1, "evaluate": 30, "state_dict": 30}
-    faults = [{"at": place, "step": step, "do": "sleep", "seconds": 3} for place, step in places.items()]
-    recovery = {"hang_timeout": "2s", "heartbeat_timeout": "2s"}
+    faults = [{"at": place, "step": step, "do": "sleep", "seconds": 6} for place, step in places.items()]
+    recovery = {"hang_timeout": "5s"}
     run = make_run(resources={"workers": 2}, args={"faults": faults}, recovery=recovery)
     run.submit()
 
@@ -126,8 +129,9 @@ def test_a_slow_start_first_step_validation_or_save_is_no_hang(make_run):
     run.assert_ended_as_if_undisturbed()
 
 
+@pytest.mark.long
 def test_a_frozen_coordinator_is_dropped_and_rejoins_when_it_thaws(make_run):
-    run = make_run(held=True, resources={"nodes": "2-3"}, recovery={"heartbeat_timeout": "2s"})
+    run = make_run(held=True, resources={"nodes": "2-3"})
     run.start()
     everyone = run.wait_for_workers(3)
     victim = run.coordinating_node()
@@ -144,8 +148,9 @@ def test_a_frozen_coordinator_is_dropped_and_rejoins_when_it_thaws(make_run):
     run.assert_ended_as_if_undisturbed()
 
 
+@pytest.mark.long
 def test_a_rank_0_that_returns_does_not_report_what_it_has_missed(make_run):
-    run = make_run(held=True, resources={"nodes": "1-2"}, recovery={"heartbeat_timeout": "2s"})
+    run = make_run(held=True, resources={"nodes": "1-2"})
 
     def group_of(size, after):
         def found():
@@ -164,6 +169,7 @@ def test_a_rank_0_that_returns_does_not_report_what_it_has_missed(make_run):
     reached = run.last_step()
     signal_family(agent, signal.SIGCONT)
     together = group_of(2, after=alone["generation"])
+    run.wait_for_workers(2)
     run.finish()
 
     assert (together["cause"], together["nodes"]) == ("joined", [survivor, victim])
@@ -173,6 +179,7 @@ def test_a_rank_0_that_returns_does_not_report_what_it_has_missed(make_run):
     run.assert_ended_as_if_undisturbed()
 
 
+@pytest.mark.services
 def test_scaling_a_notice_and_a_wait_below_the_minimum_cost_nothing(make_run):
     run = make_run(held=True, resources={"nodes": "2-3"}, recovery={"max_failures": 0})
     run.start()

@@ -10,11 +10,11 @@ import pytest
 
 from tests.support.runs import wait_until
 
-pytestmark = pytest.mark.services
+pytestmark = pytest.mark.long
 
 
 def test_sixteen_workers_regroup(make_run):
-    run = make_run(held=True, steps=100, resources={"nodes": "1-2", "workers": 8}, train={"batch_size": 40})
+    run = make_run(held=True, resources={"nodes": "1-2", "workers": 8}, train={"batch_size": 40})
     run.change(recovery={"join_window": "60s", "heartbeat_timeout": "20s"})
     run.start()
     run.wait_for_workers(16)

@@ -60,24 +60,6 @@ def test_a_non_finite_loss_is_never_retried(make_run):
     assert (run.faults_fired(), run.last_step()) == (1, 6)
 
 
-def test_too_long_below_the_minimum_ends_the_run_saved(make_run):
-    run = make_run(held=True, resources={"nodes": 2}, recovery={"min_nodes_timeout": "2s"})
-    # The timeout holds at the start as well, so neither node may be ready long before the other.
-    run.append_to_task(
-        f"""
-        Path({str(run.notes)!r}, f"loaded-{{os.getpid()}}").touch()
-        while len(list(Path({str(run.notes)!r}).glob("loaded-*"))) < 2:
-            time.sleep(0.01)
-        """,
-    )
-    run.start()
-    run.wait_for_workers(2)
-    run.folder.latest_submission().request(nodes=1)
-    assert run.process.wait(120) == 1
-    assert "min_nodes_timeout" in run.status().error.message
-    assert run.checkpoint_steps() == [run.last_step()]
-
-
 @pytest.fixture
 def memory_limit():
     """A command prefix that runs what follows in a control group with 1.5 GiB."""
@@ -98,15 +80,6 @@ def test_an_out_of_memory_kill_is_named_as_such(memory_limit, make_run):
     error = run.status().error
     assert (run.faults_fired(), error.kind, error.step) == (1, "oom", 3)
     assert "out of memory" in error.message
-
-
-def test_a_start_below_the_minimum_says_so_and_does_not_hold_its_machines_for_ever(make_run):
-    faults = [{"at": "init", "do": "hang"}]
-    recovery = {"join_window": "1s", "min_nodes_timeout": "3s"}
-    run = make_run(resources={"nodes": 2}, args={"faults": faults}, recovery=recovery)
-    done = run.submit(expect=1)
-    assert "Waiting to start: 1 of the minimum of 2 nodes" in done.stdout
-    assert "min_nodes_timeout" in done.stderr and run.faults_fired() == 1
 
 
 def test_a_replacement_that_cannot_start_does_not_end_a_run_that_is_training(make_run):

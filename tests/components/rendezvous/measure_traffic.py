@@ -12,9 +12,9 @@ from pathlib import Path
 from launcher.runs import submitting
 from launcher.schedulers.local.scheduler import LocalScheduler
 from launcher.spec.model import load_spec
+from launcher.testing.site import Site
 from tests.support.object_stores import MinIO
 from tests.support.runs import wait_until
-from tests.support.sites import Site
 from trainer.run.folder import RunFolder
 from trainer.storage import open_storage
 

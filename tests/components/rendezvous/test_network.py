@@ -70,11 +70,15 @@ class InNamespaces(LocalScheduler):
 
 
 @pytest.mark.services
-@pytest.mark.parametrize("metered", [False, True], ids=["a directory's lease", "a bucket's lease"])
+@pytest.mark.parametrize(
+    "metered",
+    [pytest.param(False, marks=pytest.mark.long), True],
+    ids=["a directory's lease", "a bucket's lease"],
+)
 def test_a_cut_link_is_named_and_healed_and_the_weights_are_the_same(lan, make_run, metered):
-    recovery = {"heartbeat_timeout": "3s", "join_window": "60s"}
+    recovery = {"join_window": "60s"}
     run = make_run(
-        held=True, steps=600, resources={"nodes": "2-3"}, recovery=recovery, checkpoint={"every": "10 steps"}
+        held=True, steps=80, resources={"nodes": "2-3"}, recovery=recovery, checkpoint={"every": "10 steps"}
     )
     # The namespaces cannot reach a store on loopback, so the workers treat the directory as a bucket.
     run.append_to_task(f"import trainer.storage; trainer.storage.Storage.metered = {metered}")
@@ -118,7 +122,7 @@ def test_a_cut_link_is_named_and_healed_and_the_weights_are_the_same(lan, make_r
     run.release()
     assert [agent.wait(180) for agent in scheduler.agents] == [0, 0, 0]
     assert not run.folder.latest_submission().failures() and not run.events("restored")
-    assert [row["step"] for row in run.history()] == list(range(5, 601, 5))
+    assert [row["step"] for row in run.history()] == list(range(5, 81, 5))
     assert any(entry.key.endswith(".call") for entry in run.folder.storage.list("leases")) == metered
     run.assert_ended_as_if_undisturbed()
 

@@ -15,6 +15,11 @@ if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
 """
 
 
+def test_a_script_is_not_taken_for_the_finished_task_of_the_same_name(make_run):
+    (run := make_run(steps=3)).fit()
+    assert "holds the checkpoints of a task" in as_script(run).submit(expect=2).stderr
+
+
 def test_a_script_restarts_from_frozen_code_with_its_arguments_as_typed(make_run):
     arguments = ["--n", "${local_rank}", "two words; $HOME"]
     run = as_script(make_run(), *arguments, source=FROZEN_AND_UNTOUCHED)
@@ -81,10 +86,10 @@ def test_cancel_reaches_the_script_and_a_killed_submit_leaves_no_process(make_ru
     wait_until(lambda: not run.processes(), "the run's processes to end")
 
 
-@pytest.mark.services
+@pytest.mark.long
 def test_a_silent_node_leaves_too_few_and_the_run_fails_after_waiting(make_run):
     source = "import os, pathlib, sys, time\npathlib.Path(sys.argv[1], 'up-' + os.environ['RANK']).touch()\n"
-    recovery = {"heartbeat_timeout": 2, "min_nodes_timeout": 6}
+    recovery = {"min_nodes_timeout": 15}
     run = as_script(make_run(resources={"nodes": 2}, recovery=recovery), source=f"{source}time.sleep(600)")
     run.start()
     run.wait_for(lambda: len(list(run.notes.glob("up-*"))) == 2 and run.status().world_size, "both workers")

@@ -11,7 +11,7 @@ KILL = {"at": "loss", "step": 5, "do": "kill"}
 
 
 def test_a_torn_hand_over_never_becomes_a_newcomers_state(make_run):
-    run = make_run(held=True, steps=60, resources={"workers": 2}, args={"faults": [KILL], "hidden": 256})
+    run = make_run(held=True, steps=30, resources={"workers": 2}, args={"faults": [KILL], "hidden": 256})
     # Only a piece with the optimizer's moments is this large, so it is not the start's hand-over.
     run.simulate_nccl({"do": "tear", "at": "broadcast", "rank": 0, "least_bytes": 40_000})
     run.start()
@@ -23,8 +23,9 @@ def test_a_torn_hand_over_never_becomes_a_newcomers_state(make_run):
     run.assert_ended_as_if_undisturbed()
 
 
+@pytest.mark.services
 def test_a_network_error_that_nobody_sees_ends_the_group_and_costs_no_worker(make_run):
-    run = make_run(resources={"workers": 3}, recovery={"hang_timeout": "3s"})
+    run = make_run(resources={"workers": 3}, recovery={"hang_timeout": "6s"})
     run.simulate_nccl({"do": "lose", "at": "alltoall", "rank": 1, "after": 10})
     run.submit()
 
@@ -35,14 +36,15 @@ def test_a_network_error_that_nobody_sees_ends_the_group_and_costs_no_worker(mak
     run.assert_ended_as_if_undisturbed()
 
 
+@pytest.mark.services
 def test_a_newcomer_that_is_slower_than_every_timeout_breaks_no_group(make_run):
     run = make_run(
         held=True,
-        steps=60,
+        steps=30,
         resources={"workers": 3},
-        args={"faults": [KILL, {"at": "compiling", "do": "sleep", "seconds": 6}]},
-        env={"TORCH_NCCL_NONBLOCKING_TIMEOUT": "3"},
-        recovery={"hang_timeout": "3s"},
+        args={"faults": [KILL, {"at": "compiling", "do": "sleep", "seconds": 10}]},
+        env={"TORCH_NCCL_NONBLOCKING_TIMEOUT": "6"},
+        recovery={"hang_timeout": "6s"},
     )
     run.simulate_nccl()
     run.append_to_task(
@@ -56,10 +58,11 @@ def test_a_newcomer_that_is_slower_than_every_timeout_breaks_no_group(make_run):
         """
     )
     run.start()
-    run.wait_for(lambda: run.faults_fired() == 2, "the newcomer's first step")
+    run.wait_for_step(6)
     run.wait_for_workers(3)
     run.finish()
 
+    assert run.faults_fired() == 2
     assert [event["cause"] for event in run.events("group")] == ["started", "lost", "joined"]
     run.assert_ended_as_if_undisturbed()
 

@@ -85,7 +85,7 @@ def test_a_terminal_shows_a_bar_and_ctrl_c_saves_and_leaves_no_process(make_run)
             return None
         return screen.decode(errors="replace")
 
-    bar = r"━.*\d+/300  loss [\d.]+  [\d,]+ samples/s, [\d,]+ tokens/s, [\w ]+ left"
+    bar = r"━.*\d+/60  loss [\d.]+  [\d,]+ samples/s, [\d,]+ tokens/s, [\w ]+ left"
     wait_until(lambda: re.search(bar, read_screen()), "the bar")
     listening = [c for process in run.processes() for c in process.net_connections() if c.status == "LISTEN"]
     assert listening and {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
@@ -108,7 +108,7 @@ def test_a_detached_run_can_be_followed_and_cancelled(make_run):
     following = subprocess.Popen(
         [LAUNCHER, "logs", "-f", run.path], stdout=subprocess.PIPE, text=True, env=run.environment()
     )
-    assert any("step 5/300" in line for line in following.stdout)
+    assert any("step 5/60" in line for line in following.stdout)
     assert run.status_json()["state"] == "running"
     assert "is cancelled, with a checkpoint of step" in run.launcher("cancel").stdout
 
@@ -124,7 +124,7 @@ def test_a_run_killed_with_sigkill_and_resubmitted_ends_bit_identical(make_run, 
         "resources": {"workers": 3},
         "checkpoint": {"every": "7 steps"},
     }
-    run = make_run(held=True, steps=120, **settings)
+    run = make_run(held=True, steps=30, **settings)
     run.start()
     run.wait_for(lambda: run.checkpoint_steps() and run.last_step() > 10, "a checkpoint")
     if bitwise:
@@ -136,9 +136,9 @@ def test_a_run_killed_with_sigkill_and_resubmitted_ends_bit_identical(make_run, 
     run.release()
     run.submit("--set", f"resources.workers={workers_after}")
 
-    assert 0 < run.events("restored")[0]["step"] < 120
-    assert [row["step"] for row in run.history()] == list(range(5, 121, 5))
-    assert_same_bits(run.state(), train_probe_on(3, make_run(steps=120, **settings)).state())
+    assert 0 < run.events("restored")[0]["step"] < 30
+    assert [row["step"] for row in run.history()] == list(range(5, 31, 5))
+    assert_same_bits(run.state(), train_probe_on(3, make_run(steps=30, **settings)).state())
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,10 @@ import pytest
 from launcher.drill.faults import ALL_FAULTS
 
 
-@pytest.mark.services
+@pytest.mark.long
 def test_a_short_soak_of_every_fault_ends_bit_identical(make_run, monkeypatch):
     monkeypatch.setattr("tests.support.runs.PATIENCE", 550)
-    run = make_run(
-        recovery={"heartbeat_timeout": "2s"}, validation={"best": [{"metric": "loss", "mode": "min"}]}
-    )
+    run = make_run(validation={"best": [{"metric": "loss", "mode": "min"}]})
     findings = json.loads(
         run.launcher("drill", "--kind", "all", "--faults", len(ALL_FAULTS), "--json").stdout
     )
@@ -20,6 +18,7 @@ def test_a_short_soak_of_every_fault_ends_bit_identical(make_run, monkeypatch):
     assert not run.processes() and run.status() is None
 
 
+@pytest.mark.services
 def test_a_drill_finds_randomness_that_the_trainer_cannot_see(make_run):
     run = make_run()
     task = run.path.parent / "probe.py"

@@ -61,15 +61,15 @@ class Network(nn.Module):
 
 class Probe(Task):
     """
-    notes: a folder where it records each step, and where a file `hold` slows it so that it never finishes.
+    notes: a folder where it records each step.
     faults: dicts of `at` (init, loss, evaluate, state_dict, load_state_dict), `step`, `do` (kill, raise, nan,
         hang, sleep, eat_memory), and optionally `times` (1) and `seconds`.
     ballast: MiB of frozen weights, to make checkpoints large.
     """
 
-    def __init__(self, notes=None, faults=(), steps=300, samples=50, hidden=8, ballast=0, note_samples=False):
+    def __init__(self, notes=None, faults=(), samples=50, hidden=8, ballast=0, note_samples=False):
         self.notes = Path(notes) if notes else None
-        self.faults, self.steps, self.note_samples = faults, steps, note_samples
+        self.faults, self.note_samples = faults, note_samples
         self.step = 0
         self.misbehave("init", 0)
         self.model = Network(hidden, ballast)
@@ -117,11 +117,6 @@ class Probe(Task):
         self.step = step
         self.average.weight.lerp_(self.model.embed.weight.detach(), 0.1)
         self.note("steps", step, os.getpid(), time.time())
-        if self.held():
-            # Ever slower, so that a test has time for its faults however busy the machine is.
-            time.sleep(min(1.0, 0.02 * (self.steps / max(1, self.steps - step)) ** 2))
-        while step == self.steps and self.held():
-            time.sleep(0.05)
 
     def state_dict(self):
         self.misbehave("state_dict", self.step)
@@ -131,9 +126,6 @@ class Probe(Task):
         self.misbehave("load_state_dict", None)
         self.step = state["step"]
         self.average.load_state_dict(state["average"])
-
-    def held(self):
-        return self.notes is not None and (self.notes / "hold").exists()
 
     def note(self, name, *words):
         if self.notes:

@@ -24,7 +24,7 @@ OFTEN = {"every": "5 steps"}
 services = pytest.mark.services
 
 
-@pytest.mark.parametrize("store", ["directory", pytest.param("minio_bucket", marks=services)])
+@pytest.mark.parametrize("store", ["directory", pytest.param("minio_bucket", marks=pytest.mark.long)])
 def test_a_crash_at_any_storage_operation_of_a_save_leaves_a_whole_checkpoint(make_run, request, store):
     place = {} if store == "directory" else {"storage": request.getfixturevalue(store).url}
     calm = make_run(steps=12, train=CONSTANT).undisturbed().state()
@@ -125,7 +125,7 @@ def test_a_really_full_disk_is_waited_out(make_run, tmp_path):
         assert any(
             "space" in event["message"] or "full" in event["message"] for event in run.events("storage-error")
         )
-        assert [row["step"] for row in run.history()] == list(range(5, 301, 5))
+        assert [row["step"] for row in run.history()] == list(range(5, run.steps + 1, 5))
         run.assert_ended_as_if_undisturbed()
     finally:
         subprocess.run(["umount", "--lazy", disk], check=True)
@@ -148,17 +148,21 @@ def test_a_whole_run_lives_on_s3_and_no_secret_gets_there(make_run, moto_bucket)
 
 @services
 def test_steps_go_on_through_slow_downs_resets_and_stalls(make_run, proxied_bucket, fault_proxy):
-    run = make_run(held=True, storage=proxied_bucket.url, resources={"workers": 2}, checkpoint=OFTEN)
-    run.change(env={"TRAINER_S3_TIMEOUT": "1", "AWS_MAX_ATTEMPTS": "1"})
+    run = make_run(
+        held=True, steps=70, storage=proxied_bucket.url, resources={"workers": 2}, checkpoint=OFTEN
+    )
+    run.change(env={"TRAINER_S3_TIMEOUT": "3", "AWS_MAX_ATTEMPTS": "1"})
     run.start()
     run.wait_for_step(6)
     faults = (Fault.SLOW_DOWN, Fault.RESET, Fault.STALL, Fault.LOSE_ANSWER)
     for fault in faults:
         with fault_proxy.injecting(fault, method="PUT", path="checkpoints"):
+            run.train(5)
             fault_proxy.wait_until_fired(fault)
             run.wait_for(lambda: run.status().storage_error, f"{fault} in the status")
-            run.wait_for_step(run.last_step() + 3)
+            run.train(3)
         healed_at = run.last_step()
+        run.train(5)
         run.wait_for(
             lambda at=healed_at: max(run.checkpoint_steps(), default=0) >= at, f"a save after {fault}"
         )
@@ -188,6 +192,7 @@ def test_the_status_names_any_workers_storage_error_for_as_long_as_it_lasts(
 
     # Only rank 1 writes this object. Rank 0, which writes the status, merely waits for it.
     fault_proxy.inject(Fault.SLOW_DOWN, method="PUT", path="receipt-1")
+    run.train(5)
     run.wait_for(lambda: "SlowDown" in shown(), "the error in the status")
     fault_proxy.inject(Fault.FULL, method="PUT", path="receipt-1")
     fault_proxy.clear(Fault.SLOW_DOWN)
@@ -218,12 +223,16 @@ def test_steps_go_on_through_a_restart_of_the_server_with_new_credentials(
     run.finish()
 
     assert run.events("storage-error")
-    assert [row["step"] for row in run.history()] == list(range(5, 301, 5))
+    assert [row["step"] for row in run.history()] == list(range(5, run.steps + 1, 5))
     run.assert_ended_as_if_undisturbed()
 
 
 @services
-@pytest.mark.parametrize("refused", ["checkpoints", "receipt-1"], ids=["every worker", "rank 1 alone"])
+@pytest.mark.parametrize(
+    "refused",
+    [pytest.param("checkpoints", marks=pytest.mark.long), "receipt-1"],
+    ids=["every worker", "rank 1 alone"],
+)
 def test_past_the_maximum_age_the_run_stops_and_names_the_error(
     make_run, proxied_bucket, fault_proxy, refused
 ):
@@ -234,6 +243,7 @@ def test_past_the_maximum_age_the_run_stops_and_names_the_error(
     run.start()
     run.wait_for(run.checkpoint_steps, "a checkpoint")
     with fault_proxy.injecting(Fault.FULL, method="PUT", path=refused):
+        run.allow(20)
         assert run.process.wait(120) == 1
 
     status = run.status()
@@ -260,7 +270,7 @@ def test_a_restore_reads_the_store_once_whatever_the_number_of_workers(make_run,
     run.assert_ended_as_if_undisturbed()
 
 
-@services
+@pytest.mark.long
 def test_a_best_checkpoint_outlives_the_worker_that_was_uploading_it(make_run, proxied_bucket, fault_proxy):
     checkpoint = {"permanent_every": "200 steps"}
     validation = {"at_start": True, "best": [{"metric": "samples", "mode": "max"}]}
@@ -285,6 +295,7 @@ def test_a_stale_writer_that_wakes_up_neither_commits_over_nor_prunes_the_live_r
     run.wait_for(run.checkpoint_steps, "a checkpoint")
     # It falls asleep at the worst moment: past its look at the fence, with its manifest on the wire.
     fault_proxy.inject(Fault.HOLD, method="PUT", path="manifest.json", times=1)
+    run.allow(20)
     fault_proxy.wait_until_fired(Fault.HOLD)
     sleepers = signal_family(psutil.Process(stale.pid), signal.SIGSTOP)
     submission = run.folder.latest_submission()
@@ -298,5 +309,5 @@ def test_a_stale_writer_that_wakes_up_neither_commits_over_nor_prunes_the_live_r
         process.resume()
     assert stale.wait(120) == 1
     assert Catalog(run.folder.storage).newest() == live
-    assert (live.step, run.status().submission) == (300, 2)
+    assert (live.step, run.status().submission) == (run.steps, 2)
     run.assert_ended_as_if_undisturbed()

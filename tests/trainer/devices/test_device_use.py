@@ -188,18 +188,18 @@ def test_a_start_takes_the_precision_that_all_its_gpus_have(make_run):
 
 def test_a_newcomer_takes_the_precision_that_the_run_has(make_run):
     faults = [{"at": "loss", "step": 5, "do": "kill"}]
-    run = make_run(held=True, steps=60, resources={"workers": 2}, args={"faults": faults})
+    run = make_run(held=True, steps=30, resources={"workers": 2}, args={"faults": faults})
     run.append_to_task(
         f"""
         import dataclasses
-        from trainer.job import Job
+        from trainer.training.workload import Workload
 
-        def build(job, task, config, runtime, real=Job.__init__):
+        def build(job, task, config, runtime, real=Workload.__init__):
             is_newcomer = Path({str(run.notes)!r}, "steps").exists()
             half = torch.float16 if is_newcomer else torch.bfloat16
             real(job, task, config, dataclasses.replace(runtime, half=half))
 
-        Job.__init__ = build
+        Workload.__init__ = build
         """
     )
     run.start()

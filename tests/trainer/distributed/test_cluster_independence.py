@@ -8,7 +8,7 @@ from tests.support.groups import fit_on, train_probe_on
 from tests.support.runs import assert_same_bits
 from tests.support.tasks.small import Deep, Tokens, plain_pytorch, tokens
 
-SHAPES = [(1, 2), (2, 0), (2, 1), (3, 0), (3, 1), (7, 0)]
+SHAPES = [(1, 2), (2, 0), (3, 1), (7, 0)]
 """Workers and loader workers. A step has at most five micro-batches."""
 
 

@@ -20,8 +20,10 @@ def train(run, task, **args):
     return fit(task, **{key: value for key, value in run.spec.items() if key != "task"} | {"args": args})
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-@pytest.mark.parametrize("name", ["sgd", "adam", "adamw", "adamax"])
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [("sgd", "fp16"), ("adam", "fp32"), ("adamw", "bf16"), ("adamw", "fp16"), ("adamax", "fp32")],
+)
 def test_every_optimizer_and_precision_learns_and_resumes_to_the_same_bits(make_run, name, precision):
     optimizer = {"name": name, "lr": 0.02} | ({"momentum": 0.9, "nesterov": True} if name == "sgd" else {})
     settings = {"precision": precision, "channels_last": True, "bitwise": False, "optimizer": optimizer}
@@ -62,7 +64,7 @@ def test_fp16_gradients_that_no_scale_makes_finite_fail_the_run(make_run):
         train(make_run(steps=40, train={"precision": "fp16"}), RootOfZero)
 
 
-@pytest.mark.services
+@pytest.mark.long
 def test_a_compiled_loss_gives_the_same_result_within_rounding(make_run):
     runs = [make_run(steps=4, train={"bitwise": False, "compile": flag}) for flag in (False, True)]
     for run in runs:

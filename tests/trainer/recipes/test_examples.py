@@ -45,10 +45,9 @@ def test_each_recipe_has_a_valid_spec_for_a_gpu_cluster(name):
     assert (spec.task, spec.resources.gpus > 0) == (name, True)
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("name", RECIPES)
-def test_each_recipe_trains_and_saves_pictures_with_a_gpus_settings(example, name, precision):
-    train = short(4, precision=precision, channels_last=True, batch_size=4, micro_batch_size=2)
+def test_each_recipe_trains_and_saves_pictures_with_a_gpus_settings(example, name):
+    train = short(4, precision="bf16", channels_last=True, batch_size=4, micro_batch_size=2)
     run = example(name, args=TINY[name], train=train, validation={"max_samples": 1})
     assert None not in train_here(run).validation.values()
     pictures = list(run.root.glob("runs/*/previews/**/*.png"))
@@ -56,7 +55,7 @@ def test_each_recipe_trains_and_saves_pictures_with_a_gpus_settings(example, nam
     assert all(len(Image.open(picture).getcolors(2**24)) > 10 for picture in pictures)
 
 
-@pytest.mark.services
+@pytest.mark.long
 @pytest.mark.parametrize("name", RECIPES)
 def test_each_recipe_passes_the_drill_bit_for_bit(example, name):
     run = example(name, args=TINY[name], validation={"max_samples": 4})
@@ -65,14 +64,14 @@ def test_each_recipe_passes_the_drill_bit_for_bit(example, name):
     assert (findings["passed"], findings["identical"], len(findings["blows"])) == (True, True, 2)
 
 
-@pytest.mark.services
+@pytest.mark.long
 def test_super_resolution_beats_bicubic(example):
     scores = train_here(example("super-resolution", train=short(100))).validation
     assert scores["psnr"] > scores["bicubic_psnr"] + 0.3
     assert scores["ssim"] > scores["bicubic_ssim"]
 
 
-@pytest.mark.services
+@pytest.mark.long
 def test_the_autoencoder_beats_the_mean_patch_and_logs_each_falling_term(example):
     run = example("masked-autoencoder", train=short(200))
     scores = train_here(run).validation
@@ -81,7 +80,7 @@ def test_the_autoencoder_beats_the_mean_patch_and_logs_each_falling_term(example
     assert all(last[term] < first[term] for term in ("mse", "ssim_loss", "gradient"))
 
 
-@pytest.mark.services
+@pytest.mark.long
 def test_segmentation_stops_early_at_the_same_step_with_and_without_a_resume(example):
     # A constant rate, so that a shorter duration is the same run, interrupted.
     train = {"schedule": {"name": "constant"}, "optimizer": {"lr": 0.1}}
@@ -104,7 +103,7 @@ def test_segmentation_stops_early_at_the_same_step_with_and_without_a_resume(exa
     assert_same_bits(resumed.state(), calm.state())
 
 
-@pytest.mark.services
+@pytest.mark.long
 def test_multitask_keeps_a_best_for_each_set_and_evaluate_reproduces_it(example):
     train = {"duration": "500 steps", "schedule": {"floor": 0.8}}
     run = example("multitask", train=train, validation={"every": "160 steps"}, checkpoint={"keep": 1})

@@ -12,8 +12,9 @@ from tests.support.ports import reserved_port
 from tests.support.tasks.probe import Probe
 
 
+@pytest.mark.services
 def test_torchrun_trains_is_seen_by_the_launcher_and_saves_on_sigterm(make_run):
-    run = make_run(held=True, steps=200)
+    run = make_run(steps=10**6, train={"schedule": {"name": "constant"}})
     torchrun = [str(Path(sys.executable).with_name("torchrun")), "--nproc-per-node", "2"]
     address = ["--master-addr", "127.0.0.1", "--master-port", str(reserved_port())]
     run.spawn(
@@ -26,7 +27,7 @@ def test_torchrun_trains_is_seen_by_the_launcher_and_saves_on_sigterm(make_run):
     run.process.wait(60)
 
     assert (run.status().state, run.checkpoint_steps()[-1]) == ("preempted", run.last_step())
-    run.release()
+    run.change(train={"duration": f"{run.last_step() + 5} steps"})
     run.fit()
     run.assert_ended_as_if_undisturbed()
 

@@ -76,6 +76,8 @@ def test_a_waiting_submit_and_followed_logs_outlast_dropped_connections(server, 
             assert [one.poll() for one in followers] == [None, None], [one.read_text() for one in outputs]
             return all(output.read_text().count(text) > count for output, count in before.items())
 
+        if text == "loss":
+            run.train(5)
         wait_until(both_say_it, f"both commands to print {text!r}")
 
     followers = [start(outputs[0], "submit", "--scheduler", "kubernetes", "--wait")]

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.conformance import SchedulerConformance
-from tests.support.sites import Site
+from launcher.testing import SchedulerConformance
+from launcher.testing.site import Site
 
 
 class TestLocal(SchedulerConformance):

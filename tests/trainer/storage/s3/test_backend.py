@@ -208,7 +208,7 @@ def test_every_part_is_checksummed_on_request(minio_bucket, monkeypatch):
         storage.write("key", bytes(2 * PART_SIZE))
 
 
-@pytest.mark.services
+@pytest.mark.long
 def test_an_object_above_five_gibibytes_reads_back(minio_bucket):
     size, stride = 5 * 2**30 + 12345, 2**20 - 1
     storage = open_storage(minio_bucket.url)
