@@ -17,9 +17,9 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - run: make lint
       - run: make test
       - run: make test-gpu DEVICE=cpu
-      - run: make lint
 
   # The testbeds are built from Debian 12's packages, and need root, namespaces and control groups.
   services:
