@@ -49,6 +49,7 @@ test-cluster: setup
 test-long: setup
 	$(PYTEST) -m long --ignore tests/cluster
 	$(BIN)/pytest -m long tests/cluster
+	$(MAKE) test-gpu DEVICE=cpu
 
 test-gpu:
 	TEST_DEVICE=$(DEVICE) $(FROM_CHECKOUT) -m pytest tests/gpu --noconftest -p tests.support.runs \

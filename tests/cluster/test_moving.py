@@ -7,7 +7,7 @@ from launcher.testing.site import Site, undisturbed_weights
 from tests.cluster.testbeds import ray_network, slurm_cluster
 from tests.support.runs import wait_until
 
-pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("containers"), pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("hosts"), pytest.mark.timeout(1800)]
 
 TORCHX = Path(sys.executable).with_name("torchx")
 

@@ -73,6 +73,7 @@ def test_a_users_ray_script_trains_and_gets_the_metrics(cluster, site):
     assert reports[0]["validation/loss"] == site.status()["validation"]["loss"]
 
 
+@pytest.mark.long
 def test_a_torchrun_script_gets_a_lost_node_back_is_scaled_and_saves_when_cancelled(site):
     site.write_script(IDLE_SCRIPT, nodes="1-2")
     site.submit()

@@ -1,6 +1,7 @@
 """Every recipe in every mode, with validation and a resume."""
 
 import functools
+import itertools
 
 import pytest
 import torch
@@ -19,6 +20,8 @@ MODES = {
     "fp16": {"precision": "fp16"},
     "bitwise": {"bitwise": True},
 }
+IN_CI = set(zip(RECIPES, itertools.cycle(MODES)))
+"""Each recipe and each mode once."""
 STEPS = 12 if ON_GPU else 4
 # On CPUs the graphs are traced but not built, which takes g++ minutes.
 PREPARE = None if ON_GPU else functools.partial(torch.compiler.set_stance, force_backend="eager")
@@ -66,8 +69,14 @@ def distance(first, second):
     )
 
 
-@pytest.mark.parametrize("name", RECIPES)
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [
+        pytest.param(name, mode, marks=[] if (name, mode) in IN_CI else [pytest.mark.long])
+        for mode in MODES
+        for name in RECIPES
+    ],
+)
 def test_a_recipe_trains_validates_and_resumes(train, name, mode):
     _, (whole,) = train(name, mode, STEPS)
     run, (halfway, resumed) = train(name, mode, STEPS // 2, STEPS)

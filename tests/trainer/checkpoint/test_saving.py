@@ -286,7 +286,7 @@ def test_a_best_checkpoint_outlives_the_worker_that_was_uploading_it(make_run, p
     assert run.state("best")["step"] == 0
 
 
-@services
+@pytest.mark.long
 def test_a_stale_writer_that_wakes_up_neither_commits_over_nor_prunes_the_live_run(
     make_run, proxied_bucket, fault_proxy
 ):

@@ -118,7 +118,7 @@ def test_multitask_keeps_a_best_for_each_set_and_evaluate_reproduces_it(example)
         assert best.value > floors[score]
 
 
-@pytest.mark.services
+@pytest.mark.long
 def test_the_language_model_learns_and_its_weights_stay_tied(example):
     train = short(2, batch_size=4, micro_batch_size=2, optimizer={"name": "sgd", "lr": 0.01})
     run = example("language-model", args={"max_tokens": 24}, train=train, validation={"max_samples": 8})
