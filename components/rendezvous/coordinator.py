@@ -10,7 +10,9 @@ from torch.distributed import Store
 from components.rendezvous.generation import Generation
 from components.rendezvous.lease import LeaseKeeper
 from components.rendezvous.messages import (
+    MISSES,
     Member,
+    Roster,
     Verdict,
     complete_nodes,
     may_close,
@@ -39,9 +41,20 @@ class Coordinator:
             roster = seat(joined, self._context.rules)
             self._size = len(roster.members)
             store.set("roster", roster.model_dump_json())
+            if generation.invitation.coordinator not in roster.members:
+                self._watch_as_spare(roster)
         generation.ended.wait()
         store.compare_set("verdict", "", generation.verdict.model_dump_json())
         time.sleep(_LINGER_SECONDS)
+
+    def _watch_as_spare(self, roster: Roster) -> None:
+        """Members watch each other. If all go at once, only their coordinator is left to notice."""
+        members, first = {member.id: member for member in roster.members}, roster.members[0]
+        misses = 0
+        while not self._generation.ended.wait(self._context.rules.probe_seconds / 2):
+            misses = 0 if self._still_alive({first.id: first}) or self._still_alive(members) else misses + 1
+            if misses == MISSES:
+                self._generation.end()
 
     def _await_members(self, store: Store) -> list[Member] | None:
         invitation, rules = self._generation.invitation, self._context.rules

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.simulation.cluster import Cluster
+from tests.simulation.cluster import Cluster, Node
 from tests.simulation.task import STEPS
 from trainer.errors import FatalError
 from trainer.run.catalog import CheckpointId
@@ -93,6 +93,26 @@ def test_a_frozen_node_is_dropped_and_rejoins_when_it_thaws(seed):
     cluster = Cluster(seed, script, resources=nodes("2-3")).run()
     assert said(cluster, "could not reach") and not said(cluster, "Resuming")
     assert [worker.step for worker in cluster.workers.values()] == [STEPS] * 3
+
+
+@pytest.mark.parametrize("fault", ["notice", "kill_node", "power_cut"])
+def test_a_spare_that_coordinates_notices_when_the_whole_group_is_gone(fault):
+    def script(cluster):
+        reach(cluster, 1)
+        seated, spare = cluster.living_nodes(), Node(cluster, "spare")
+        cluster.kernel.sleep(0.5)
+        # Only the spare can claim the next generation.
+        cluster.bucket.troubles.append(("outage", cluster.names))
+        seated[0].workers[0].end()
+        cluster.wait_until(lambda: said(cluster, "generations/00000002"))
+        cluster.bucket.troubles.clear()
+        cluster.wait_until(lambda: said(cluster, " of 2 at "))
+        assert not any(worker.step for worker in spare.workers.values())
+        for node in seated:
+            getattr(cluster.faults, fault)(node.workers[1])
+
+    cluster = Cluster(1, script, resources={"nodes": "1-2", "workers": 2}).run()
+    assert said(cluster, " of 3 at ")
 
 
 def test_too_long_below_the_minimum_ends_the_run_saved():
