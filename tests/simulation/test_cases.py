@@ -8,6 +8,8 @@ from trainer.errors import FatalError
 from trainer.run.catalog import CheckpointId
 
 SEEDS = range(1, 4)
+FIRST_ROWS = "history/00000001/000000.jsonl"
+NO_SAVES = {"checkpoint": {"every": "8 steps", "permanent_every": None}, "validation": {"every": "8 steps"}}
 
 
 def nodes(count):
@@ -64,6 +66,21 @@ def test_a_survivor_that_was_away_keeps_its_state_if_what_the_others_saved_is_da
 
     cluster = Cluster(seed, script, resources=nodes("1-2"), checkpoint={"every": "4 steps"}).run()
     assert said(cluster, "passing over a damaged checkpoint") and not said(cluster, "Resuming")
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_survivor_that_is_ahead_of_a_cold_start_gets_its_history_back(seed):
+    def script(cluster):
+        (sleeper,) = cluster.living_nodes()
+        cluster.wait_until(lambda: b'"step": 2' in cluster.bucket.objects.get(FIRST_ROWS, b""))
+        sleeper.freeze()
+        rival = Node(cluster, "rival")
+        cluster.wait_until(lambda: said(cluster, " of 2 at 0"))
+        lose_for_good(rival)
+        thaw(sleeper, cluster)
+
+    cluster = Cluster(seed, script, resources=nodes(1), **NO_SAVES).run()
+    assert said(cluster, " of 3 at ") and not said(cluster, " of 3 at 0")
 
 
 @pytest.mark.parametrize("seed", SEEDS)

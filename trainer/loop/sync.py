@@ -1,6 +1,7 @@
 """Brings a new group to one state: the newest among its members and the run's intact checkpoints."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from trainer.reporting.flops import peak_tflops
 from trainer.reporting.reporter import Reporter
 from trainer.run.folder import RunFolder
 from trainer.run.identity import refuse_other_identity
+from trainer.run.journal import Row, read_voided
+from trainer.storage.retry import retry_for
 from trainer.tensors import shards
 from trainer.training.state import TrainState
 from trainer.training.workload import Workload
@@ -56,7 +59,7 @@ class Synchronizer:
         missed = self._checkpoint_missed_by(group, versions)
         overtaken = missed is not None and missed.manifest.step > versions[source][0]
         # Who saved later steps has written their history, which a stale rewind must not void.
-        self._reporter.attach(group, [] if overtaken else members[source]["rows"])
+        self._reporter.attach(group, [] if overtaken else self._rows_to_write(group, members, source))
         self._agree_on_precision([members[source]] if versions[source] else members)
         self._reporter.describe_devices([(member["device"], member["peak_tflops"]) for member in members])
         if overtaken or not versions[source]:
@@ -76,6 +79,15 @@ class Synchronizer:
             return None
         patience = self._workload.config.checkpoint.max_age
         return restore_since(max(lineages), self._run, group, self._reporter.events, patience)
+
+    def _rows_to_write(self, group: Group, members: Sequence[dict[str, Any]], source: int) -> list[Row]:
+        """The source's unwritten ones, after any that a cold start voided while the source was away."""
+        version, rows = members[source]["version"], list(members[source]["rows"])
+        if not version or version[-1] == group.generation - 1:
+            return rows
+        unwritten = [row for member in members for row in member["rows"]]
+        read = functools.partial(read_voided, self._run.storage, version[-1], unwritten)
+        return [*group.decide(lambda: retry_for(read, self._workload.config.checkpoint.max_age)), *rows]
 
     def _agree_on_precision(self, deciders: Sequence[dict[str, Any]]) -> None:
         """Under `auto` GPUs may differ. A start takes what all can do, and a newcomer what the run has."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from trainer.data.plan import DataPlan
 from trainer.distributed.group import Group
-from trainer.run.journal import Journal, Row
+from trainer.run.journal import Journal, Row, history_folder
 from trainer.run.records import Progress
 from trainer.storage.publisher import Publisher
 from trainer.training.state import TrainState
@@ -22,7 +22,7 @@ class History:
 
     def attach(self, group: Group, unwritten: Sequence[Row]) -> None:
         self._journal = (
-            Journal(self._publisher, f"history/{group.generation:08d}") if group.rank == 0 else None
+            Journal(self._publisher, history_folder(group.generation)) if group.rank == 0 else None
         )
         self._recent.clear()
         for row in unwritten:

@@ -8,7 +8,7 @@ import math
 import threading
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from trainer.storage import MissingObject, Storage
@@ -67,11 +67,11 @@ class Follower:
         self._folder = folder
         self._seen: dict[str, int] = {}
 
-    def read(self) -> Iterator[Row]:
+    def read(self, wanted: Callable[[str], bool] = lambda key: True) -> Iterator[Row]:
         """New rows, writer by writer."""
         for entry in self._storage.list(self._folder):
             seen = self._seen.get(entry.key, 0)
-            if entry.size <= seen:
+            if entry.size <= seen or not wanted(entry.key):
                 continue
             try:
                 data = self._storage.read(entry.key)
@@ -91,6 +91,19 @@ def read_events(storage: Storage) -> list[Row]:
 def read_history(storage: Storage) -> list[Row]:
     """The `train` and `validation` rows by step, each once however often its step was run."""
     return merge_history(Follower(storage, "history").read())
+
+
+def history_folder(generation: int) -> str:
+    return f"history/{generation:08d}"
+
+
+def read_voided(storage: Storage, generation: int, unwritten: Iterable[Row]) -> list[Row]:
+    """The rows of that generation's history that a later one has rewound, or is about to in `unwritten`."""
+    follower, boundary = Follower(storage, "history"), history_folder(generation + 1)
+    later = [*follower.read(lambda key: key > boundary), *unwritten]
+    rewinds = [row["step"] for row in later if row["kind"] == "rewind"]
+    earlier = follower.read(lambda key: key < boundary) if rewinds else ()
+    return [row for row in merge_history(earlier) if row["step"] > min(rewinds)]
 
 
 def merge_history(as_written: Iterable[Row]) -> list[Row]:
