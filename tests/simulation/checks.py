@@ -104,7 +104,12 @@ class Checks:
         return {found for found in self._manifests if found.manifest_key in self._objects}
 
     def _require_whole(self, found):
+        # To the later group it was unfinished. No rule counts on it, so its steps must be saved elsewhere.
+        cleared = found in self._stale and max(self._manifests).generation > found.generation
         for stored in self._manifests[found]["objects"] if found.manifest_key in self._objects else ():
             data = self._objects.get(f"{found.folder}/{stored['name']}", b"")
             whole = hashlib.sha256(data).hexdigest() == stored["sha256"]
-            require(whole, NOTHING_LOST, f"{found.folder} lacks its {stored['name']}")
+            require(whole or cleared, NOTHING_LOST, f"{found.folder} lacks its {stored['name']}")
+            if not whole:
+                del self._manifests[found]
+                return

@@ -71,6 +71,10 @@ class Manifest(Versioned):
         return sum(stored.size for stored in self.objects)
 
     @property
+    def object_keys(self) -> set[str]:
+        return {f"{self.id.folder}/{stored.name}" for stored in self.objects}
+
+    @property
     def ledger(self) -> Ledger | None:
         """An extra key, since a declared one would change the checksum of a manifest without it."""
         saved = (self.model_extra or {}).get("ledger")
@@ -170,6 +174,8 @@ class Catalog:
         manifests = list(self.readable(committed))
         if not manifests or manifests[0].id != newest:
             return
+        # A stale writer's manifest can land after its shards were cleared. It must not displace a whole copy.
+        manifests.sort(key=lambda manifest: not manifest.object_keys.issubset(contents[manifest.id]))
         # A checkpoint with a broken manifest may have been a permanent one, so it is left for a person.
         needless = {manifest.id for manifest in manifests} - retained(manifests, keep)
         # Manifests go first: a crash halfway then leaves an uncommitted folder, not a damaged checkpoint.

@@ -137,6 +137,15 @@ def test_pruning_clears_leftovers_and_touches_nothing_newer_or_foreign(run):
     assert_same_bits(run.state(), saved)
 
 
+def test_a_manifest_that_lands_after_its_shards_were_cleared_displaces_no_whole_copy(run):
+    catalog = Catalog(run.folder.storage)
+    newest, permanent = catalog.committed()
+    late = catalog.manifest(permanent).replace(serial=permanent.serial + 1).sealed()
+    catalog.storage.write(late.id.manifest_key, late.encode())
+    catalog.prune(newest, keep=2)
+    assert catalog.committed() == [newest, permanent]
+
+
 def test_many_permanent_checkpoints_are_not_all_listed_at_every_save(tmp_path, monkeypatch):
     storage, listed = DirectoryStorage(tmp_path), []
     catalog, real_list = Catalog(storage), storage.list
