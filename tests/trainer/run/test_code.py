@@ -10,7 +10,11 @@ from trainer.run import code
 from trainer.storage import open_storage
 
 
-@pytest.mark.parametrize("damage", [b"", b"not gzip", gzip.compress(b"other"), gzip.compress(b"code")[:-5]])
+@pytest.mark.parametrize(
+    "damage",
+    [b"", b"not gzip", gzip.compress(b"other"), gzip.compress(b"code")[:-5]],
+    ids=["empty", "not gzip", "other code", "cut short"],  # gzip's bytes hold the time.
+)
 def test_a_damaged_copy_is_refused_and_storing_again_mends_it(tmp_path, damage):
     storage, digest = open_storage(str(tmp_path)), code.digest_of(b"code")
     with pytest.raises(FatalError, match="is missing"):
