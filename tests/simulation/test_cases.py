@@ -2,6 +2,7 @@
 
 import pytest
 
+from components.rendezvous.messages import Verdict
 from tests.simulation.cluster import Cluster, Node
 from tests.simulation.task import STEPS
 from trainer.errors import FatalError
@@ -110,6 +111,18 @@ def test_a_frozen_node_is_dropped_and_rejoins_when_it_thaws(seed):
     cluster = Cluster(seed, script, resources=nodes("2-3")).run()
     assert said(cluster, "could not reach") and not said(cluster, "Resuming")
     assert [worker.step for worker in cluster.workers.values()] == [STEPS] * 3
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_group_leaves_an_ended_generation_at_once_although_its_collectives_still_work(seed):
+    def script(cluster):
+        reach(cluster, 1)
+        member = cluster.living_workers()[0]
+        # As after a stall that is over just when it is reported.
+        cluster.kernel.spawn(member, member.program._rendezvous.current.propose, Verdict(cause="silent"))
+
+    cluster = Cluster(seed, script, resources=nodes(2)).run()
+    assert said(cluster, "is rank 1/2 of 2 at 1")
 
 
 @pytest.mark.parametrize("fault", ["notice", "kill_node", "power_cut"])

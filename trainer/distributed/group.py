@@ -102,9 +102,9 @@ class Group:
         It returns the sums of `values`, those of `on_device`, and then this worker's own numbers from
         `afterwards`, which may use the results of earlier collectives. Tensors are float64 vectors.
         """
+        if self.broken.is_set():  # Its collectives may all still work, but it can commit nothing.
+            raise GroupBroken
         if self.size == 1:
-            if self.broken.is_set():
-                raise GroupBroken
             tensors = [*on_device, *afterwards()]
             return [*values, *(torch.cat(tensors).tolist() if tensors else ())]
         message = torch.cat([self.to_device(values), *on_device])
