@@ -42,7 +42,7 @@ class Signal:
 class Kernel:
     def __init__(self, seed):
         self.random, self.now = random.Random(seed), 0.0
-        self._queue, self._order, self._threads = [], itertools.count(), {}
+        self._queue, self._order, self._threads = [], itertools.count(), []
         self._scheduler, self._over = getcurrent(), False
 
     @property
@@ -50,9 +50,9 @@ class Kernel:
         return getattr(getcurrent(), "process", None) or Process()
 
     def spawn(self, process, function, *arguments):
-        thread = greenlet(lambda: (function(*arguments), self._threads.pop(thread)), self._scheduler)
+        thread = greenlet(lambda: function(*arguments), self._scheduler)
         thread.process, thread.turn, thread.grad_enabled = process, 0, True
-        self._threads[thread] = None
+        self._threads.append(thread)
         self.wake(thread, 0)
 
     def wake(self, thread, turn, delay=0.0):
@@ -131,8 +131,9 @@ class Kernel:
             yield
         finally:
             self._over = True
-            for thread in list(self._threads):
+            for thread in self._threads:
                 thread.throw()
+                del thread.process  # The collector does not see a cycle through a greenlet.
             for names, real in [*replaced, (retry, random)]:
                 names[real.__name__] = real
             torch.set_grad_enabled(True)

@@ -1,9 +1,11 @@
 """The rendezvous, the state sync and the saver under seeded schedules of faults."""
 
 import collections
+import gc
 import os
 import subprocess
 import sys
+import weakref
 
 import pytest
 
@@ -44,6 +46,14 @@ def test_a_seed_gives_the_same_run_in_another_process():
         [sys.executable, "-m", "tests.simulation", "36"], env=environment, text=True
     )
     assert replay.splitlines() == run(36).trace
+
+
+def test_a_finished_schedule_is_freed():
+    """Or 10,000 of them take over 20 GB."""
+    run(1)  # A process holds on to its first.
+    cluster = weakref.ref(run(2))
+    gc.collect()
+    assert cluster() is None
 
 
 def commit_without_a_fence(monkeypatch):
