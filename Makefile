@@ -15,7 +15,7 @@ DEVICE := cuda
 # One more than CI has cores, since tests also wait.
 PYTEST := $(BIN)/pytest -n 3 --dist worksteal --durations 10
 
-.PHONY: setup demo test test-services test-cluster test-long test-gpu other-torches test-torch lint reference constraints bench
+.PHONY: setup demo test test-services test-cluster test-long test-gpu test-torch lint reference constraints bench
 
 setup: .venv/all-installed
 
@@ -62,9 +62,7 @@ test-gpu:
 		| xargs $(BIN)/pip --python $(@D) install --quiet --no-compile torch==$*
 	touch $@
 
-other-torches: $(OTHER_TORCHES:%=.tools/torch/%/installed)
-
-test-torch: other-torches
+test-torch: $(OTHER_TORCHES:%=.tools/torch/%/installed)
 	set -e; for python in $(OTHER_TORCHES:%=.tools/torch/%/bin/python); do \
 		$$python -m pytest --noconftest tests/trainer/test_torch_private.py; done
 
