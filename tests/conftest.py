@@ -1,7 +1,4 @@
 import os
-import sys
-
-import pytest
 
 pytest_plugins = ["tests.support.object_stores", "tests.support.runs"]
 
@@ -12,11 +9,3 @@ os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 
 
 collect_ignore = ["gpu"]  # `make test-gpu` runs these without this file, which needs more packages.
-
-
-@pytest.fixture(autouse=True)
-def _default_torch_settings():
-    """Training in the test's own process sets these for good."""
-    yield
-    if torch := sys.modules.get("torch"):
-        torch.use_deterministic_algorithms(False)

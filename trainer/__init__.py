@@ -10,11 +10,11 @@ from trainer import moved
 
 if TYPE_CHECKING:
     from trainer.standalone.fitting import fit
-    from trainer.task import Source, Task
+    from trainer.task import Context, Source, Task
 
-__all__ = ["Source", "Task", "fit"]
+__all__ = ["Context", "Source", "Task", "fit"]
 
-_HOMES = {"Source": "trainer.task", "Task": "trainer.task", "fit": "trainer.standalone.fitting"}
+_HOMES = dict.fromkeys(("Context", "Source", "Task"), "trainer.task") | {"fit": "trainer.standalone.fitting"}
 
 moved.install()
 

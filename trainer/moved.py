@@ -155,8 +155,10 @@ MOVED = {
         "trainer.standalone.fitting",
         "trainer.distributed.engine_group",
     ),
-    "trainer.state": Now("trainer.training.state"),
-    "trainer.step": Now("trainer.training.step"),
+    "trainer.state": Now(
+        "trainer.training.state", "trainer.training.saved.model", "trainer.training.saved.attributes"
+    ),
+    "trainer.step": Now("trainer.training.step", "trainer.training.passes.result"),
     "trainer.stop_signals": Now("trainer.process.stop_signals"),
     "trainer.storage.directory": Now("trainer.storage.directory.backend"),
     "trainer.storage.files": Now("trainer.storage.directory.files"),

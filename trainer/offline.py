@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from trainer.checkpoint.restore import read_state
-from trainer.checkpoint.weights import export, load_weights
+from trainer.checkpoint.weights import export, scored_weights
 from trainer.config import Config
 from trainer.devices.runtime import set_up_process
 from trainer.distributed.group import Group
@@ -16,10 +16,9 @@ from trainer.errors import ConfigError, FatalError
 from trainer.process.loading import build_task
 from trainer.process.status import WorkerStatus
 from trainer.run.catalog import Catalog, Manifest
-from trainer.run.identity import refuse_changes
 from trainer.run.journal import finite_or_none
 from trainer.storage import StorageError, open_storage
-from trainer.training.state import load_task_state, shapes_of
+from trainer.training.state import TrainState
 from trainer.training.validation import validate
 from trainer.training.workload import Workload
 
@@ -35,9 +34,7 @@ def evaluate(config: Config, catalog: Catalog, manifest: Manifest) -> dict[str, 
         if not workload.val_sources:
             raise ConfigError("The task has no val_data to evaluate on.")
         saved = read_state(catalog, manifest)
-        refuse_changes(shapes_of(saved["model"]), shapes_of(workload.task.model.state_dict()))
-        load_weights(workload.task.model, saved["model"])
-        load_task_state(workload.task, saved["task"])
+        TrainState(workload).load_for_scoring(saved | {"model": scored_weights(saved)})
         validated = validate(workload, Group(device=runtime.device), WorkerStatus())
         assert validated
         return validated.scores
@@ -51,12 +48,14 @@ def main() -> int:
     parser.add_argument("run")
     parser.add_argument("checkpoint")
     parser.add_argument("output", type=Path)
+    parser.add_argument("--part", default="model")
     arguments = parser.parse_args()
     try:
         catalog = Catalog(open_storage(arguments.run))
         manifest = catalog.select(arguments.checkpoint)
         if arguments.action == "export":
-            export(catalog, manifest, arguments.output)
+            if others := export(catalog, manifest, arguments.output, arguments.part):
+                print(f"--part exports what else the checkpoint holds: {', '.join(others)}")
         else:
             scores = evaluate(Config.model_validate_json(sys.stdin.read()), catalog, manifest)
             arguments.output.write_text(json.dumps(finite_or_none(scores)))

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 COMPILER_MODULE = "torch._dynamo"
 
 foreach_copy_ = torch._foreach_copy_
+foreach_lerp_ = torch._foreach_lerp_
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
 

@@ -12,6 +12,7 @@ from launcher.commands.start import set_option, spec_argument
 from launcher.drill.faults import ALL_FAULTS, COMMON_FAULTS, FaultResult
 from launcher.drill.rehearsal import Findings, choose_faults, drill, gpus_for
 from launcher.spec.model import load_spec
+from launcher.views import display
 
 
 @click.command("drill")
@@ -39,7 +40,7 @@ def drill_command(
 ) -> None:
     """Trains a few steps of a spec twice in scratch storage, calmly and under faults, and compares.
 
-    It exits with 0 if no step was lost and the weights match in every bit.
+    It exits with 0 if no step was lost and the weights, all other state and the scores match in every bit.
     """
     spec = load_spec(spec_path, overrides)
     faults = choose_faults(ALL_FAULTS if "all" in kinds else kinds or COMMON_FAULTS, count, seed)
@@ -68,11 +69,19 @@ def drill_command(
 
 
 def _conclusion(findings: Findings) -> str:
+    after = f"After {findings.steps} steps and a restart"
     if findings.identical:
-        return f"After {findings.steps} steps the weights match the calm run's in every bit."
-    difference = (
-        f"After {findings.steps} steps the weights differ by up to {findings.largest_difference:.3g}."
+        return f"{after} the weights match the calm run's in every bit, as do all other state and the scores."
+    others = [path for path in findings.differing if not path.startswith(("model/", "optimizer/"))]
+    found = (
+        [f"the weights differ by up to {findings.largest_difference:.3g}"]
+        if findings.largest_difference
+        else []
     )
+    if others := others if found else findings.differing:
+        more = f" and {len(others) - 3} more" if len(others) > 3 else ""
+        found.append(f"these differ: {display.printable(', '.join(others[:3]))}{more}")
+    difference = f"{after} {', and '.join(found)}."
     if not findings.bitwise:
         return f"{difference} With train.compile they can agree only within rounding."
     return (

@@ -86,11 +86,18 @@ def evaluate_command(run: str, checkpoint: str, as_json: bool) -> None:
     metavar="FILE.safetensors",
 )
 @checkpoint_option
-def export_command(run: str, output: Path, checkpoint: str) -> None:
-    """Writes a checkpoint's model state_dict as safetensors, under its own key names."""
+@click.option(
+    "--part",
+    default="model",
+    show_default=True,
+    metavar="NAME",
+    help="Another attribute of the task, or `unaveraged` for the weights behind an average.",
+)
+def export_command(run: str, output: Path, checkpoint: str, part: str) -> None:
+    """Writes the weights that a checkpoint was scored with as safetensors, under the model's key names."""
     folder = find_submission(run).run
     step = Catalog(folder.storage).select(checkpoint).step
-    _run_with_torch(["export", folder.url, str(step), str(output.absolute())])
+    _run_with_torch(["export", folder.url, str(step), str(output.absolute()), f"--part={part}"])
     print(f"Wrote the weights of step {step} to {output}")
 
 

@@ -34,6 +34,9 @@ class Findings:
     blows: list[FaultResult]
     identical: bool
     largest_difference: float
+    """Of the weights."""
+    differing: list[str]
+    """Paths in the saved state, and under `scores`."""
     device: str | None = None
 
     @property
@@ -65,7 +68,7 @@ def drill(
     seed: int,
     tell: Callable[[FaultResult], None],
 ) -> Findings:
-    steps, gpus = STEPS_PER_FAULT * (len(faults) + 1), gpus_for(spec, nodes)
+    steps, gpus = STEPS_PER_FAULT * (len(faults) + 2), gpus_for(spec, nodes)
     with tempfile.TemporaryDirectory(prefix="launcher-drill-", ignore_cleanup_errors=True) as scratch:
         values: dict[str, Any] = _shortened(spec, steps, nodes) | {"storage": scratch}
         values["resources"] = {"nodes": f"1-{nodes}", "gpus": int(bool(gpus))}
@@ -80,6 +83,8 @@ def drill(
         for number, fault in enumerate(faults, start=1):
             blows.append(injector.inject(fault, at_step=number * STEPS_PER_FAULT))
             tell(blows[-1])
+        # While one worker survives, it may carry along state that no checkpoint holds.
+        injector.inject("kill-all", at_step=steps - STEPS_PER_FAULT)
         notes.allow(steps + 1)
         urls = (reference.url, _finish(submission, scheduler).url)
         command = [*PYTHON, "-m", "trainer.checkpoint.compare", *urls]
@@ -99,7 +104,8 @@ def _shortened(spec: Spec, steps: int, nodes: int) -> dict[str, Any]:
         "micro_batch_size": train.micro_batch_size or per_worker,
         "bitwise": not train.compile,
         "cudnn_benchmark": False,
-        "schedule": values["train"]["schedule"] | {"warmup": train.schedule.warmup and f"{steps // 4} steps"},
+        "schedule": values["train"]["schedule"]
+        | {key: getattr(train.schedule, key) and "25%" for key in ("warmup", "decay")},
     }
     values["validation"] |= {
         "every": f"{2 * STEPS_PER_FAULT + 1} steps",

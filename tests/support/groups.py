@@ -8,10 +8,10 @@ from tests.support.ports import reserved_port
 from tests.support.runs import PATIENCE
 
 
-def fit_on(workers, task, spec, prepare=None):
+def fit_on(workers, task, spec, prepare=None, start_method="forkserver"):
     """Runs `prepare` and then `trainer.fit` as torchrun would, and returns the workers' exit codes."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "trainer.standalone.fitting", __name__])
+    context = multiprocessing.get_context(start_method)
+    multiprocessing.set_forkserver_preload(["torch._dynamo", "trainer.standalone.fitting", __name__])
     shared = dict(os.environ) | {
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(reserved_port()),

@@ -230,7 +230,8 @@ class Run:
         from tests.support.tasks.probe import Probe
         from trainer import fit
 
-        return fit(Probe, **{key: value for key, value in self.spec.items() if key != "task"})
+        spec = merged(self.spec, {"resources": {"workers": None}})
+        return fit(Probe, **{key: value for key, value in spec.items() if key != "task"})
 
     def assert_ended_as_if_undisturbed(self):
         assert self.status().state == "succeeded"

@@ -48,7 +48,8 @@ def test_no_other_module_uses_a_private_name_of_torch():
 def test_the_operations_on_lists():
     tensors = [torch.zeros(4), torch.zeros(9)]
     torch_private.foreach_copy_(tensors, [torch.ones(4), torch.ones(9)])
-    torch_private.foreach_mul_(tensors, 2.0)
+    torch_private.foreach_mul_(tensors, 4.0)
+    torch_private.foreach_lerp_(tensors, [torch.zeros(4), torch.zeros(9)], 0.5)
     assert [norm.item() for norm in torch_private.foreach_norm(tensors)] == [4, 6]
 
 

@@ -1,33 +1,59 @@
-"""Compares two runs' last weights: `python -m trainer.checkpoint.compare RUN RUN` prints JSON."""
+"""Compares two runs' last states and all their scores: `python -m trainer.checkpoint.compare RUN RUN`."""
 
 import json
+import math
 import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from trainer.checkpoint.restore import read_state
 from trainer.run.catalog import Catalog
+from trainer.run.journal import read_history
 from trainer.storage import open_storage
 
+_NOT_COMPARED = ("scoreboard", "model_changes")
+"""Logged losses are summed in any order, and `loss` may switch layers on the workers that run it."""
 
-def compare(first: str, second: str) -> dict[str, bool | float]:
-    ours, theirs = _last_weights(first), _last_weights(second)
-    pairs = [
-        (tensor.reshape(-1), theirs[name].reshape(-1)) for name, tensor in ours.items() if tensor.numel()
+
+def compare(first: str, second: str) -> dict[str, Any]:
+    """`differing` has the paths, and `largest_difference` is that of the weights."""
+    ours, theirs = (dict(_leaves(_results(url), "")) for url in (first, second))
+    differing = [path for path in ours | theirs if not _same(ours.get(path), theirs.get(path))]
+    weights = [(ours.get(path), theirs.get(path)) for path in differing if path.startswith("model/")]
+    gaps = [
+        float((a - b if a.is_complex() else a.double() - b.double()).abs().nan_to_num().max())
+        for a, b in weights
+        if isinstance(a, Tensor) and isinstance(b, Tensor) and a.shape == b.shape
     ]
-    return {
-        "identical": all(torch.equal(a.view(torch.uint8), b.view(torch.uint8)) for a, b in pairs),
-        "largest_difference": max(
-            float((a.double() - b.double()).nan_to_num().abs().max()) for a, b in pairs
-        ),
-    }
+    return {"identical": not differing, "largest_difference": max(gaps, default=0.0), "differing": differing}
 
 
-def _last_weights(url: str) -> dict[str, Tensor]:
+def _results(url: str) -> dict[str, Any]:
     catalog = Catalog(open_storage(url))
-    weights = read_state(catalog, catalog.select("last"))["model"]
-    return {name: value for name, value in weights.items() if isinstance(value, Tensor)}
+    state = read_state(catalog, catalog.select("last"))
+    rows = (row for row in read_history(catalog.storage) if row["kind"] == "validation")
+    scores = {f"step {row['step']}": row["scores"] for row in rows}
+    return {key: value for key, value in state.items() if key not in _NOT_COMPARED} | {"scores": scores}
+
+
+def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _leaves(item, f"{path}/{key}" if path else str(key))
+    else:
+        yield path, torch.from_numpy(value) if isinstance(value, np.ndarray) else value
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return a.shape == b.shape and torch.equal(*(one.reshape(-1).view(torch.uint8) for one in (a, b)))
+    if isinstance(a, float) and isinstance(b, float) and math.isnan(a):
+        return math.isnan(b)
+    return type(a) is type(b) and bool(a == b)
 
 
 if __name__ == "__main__":

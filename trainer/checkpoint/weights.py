@@ -4,7 +4,8 @@ import contextlib
 import io
 import os
 import pickle
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Set
 from pathlib import Path
 from typing import Any
 
@@ -20,21 +21,40 @@ from trainer.errors import ConfigError
 from trainer.run.catalog import Catalog, Manifest
 from trainer.storage import StorageError, open_storage
 
-_WRAPPER_KEYS = ("state_dict", "model", "model_state_dict")
-_WRAPPER_PREFIXES = ("module.", "_orig_mod.")
+_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar")
+_WRAPPER_KEYS = ("state_dict", "model", "model_state_dict", "params_ema", "params")
+UNAVERAGED = "unaveraged"
 
 
-def load_weights(model: nn.Module, weights: Mapping[str, Any]) -> None:
+def plain_name(name: str) -> str:
+    """Without the step that `torch.compile` adds to a path."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod") if "_orig_mod" in name else name
+
+
+def with_plain_names(weights: Mapping[str, Any]) -> dict[str, Any]:
+    return {plain_name(name): value for name, value in weights.items()}
+
+
+def scored_weights(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The ones that validation saw."""
+    weights = with_plain_names(saved["model"])
+    return weights | {name: one.to(weights[name].dtype) for name, one in saved.get("averaged", {}).items()}
+
+
+def load_weights(model: nn.Module, weights: Mapping[str, Any], *, resize_buffers: bool = False) -> None:
+    names = {plain_name(name): name for name in model.state_dict()}
+    weights = {names.get(name, name): value for name, value in with_plain_names(weights).items()}
+    for path, buffer in list(model.named_buffers()) if resize_buffers else ():
+        if path in weights and weights[path].shape != buffer.shape:
+            owner, _, name = path.rpartition(".")
+            setattr(model.get_submodule(owner), name, buffer.new_empty(weights[path].shape))
     model.load_state_dict(torch_private.with_layer_versions(weights, model))
 
 
 def start_from(model: nn.Module, origin: str, s3: S3) -> None:
     """Gives the model the weights that `train.init_from` names."""
-    weights = read_weights(origin, s3, "train.init_from")
-    own = model.state_dict()
-    for prefix in _WRAPPER_PREFIXES:
-        if all(name.startswith(prefix) and name not in own for name in weights):
-            weights = {name.removeprefix(prefix): value for name, value in weights.items()}
+    own = with_plain_names(model.state_dict())
+    weights = _unwrapped(read_weights(origin, s3, "train.init_from"), own.keys())
     # Files often hold tied weights under just one of their names.
     tied = {own[name].data_ptr(): weights[name] for name in weights if isinstance(own.get(name), Tensor)}
     for name, value in own.items():
@@ -46,10 +66,36 @@ def start_from(model: nn.Module, origin: str, s3: S3) -> None:
         raise ConfigError(f"train.init_from: {origin} does not fit the model. {error}") from error
 
 
-def export(catalog: Catalog, manifest: Manifest, path: Path) -> None:
-    weights = read_state(catalog, manifest)["model"]
+def _unwrapped(weights: dict[str, Any], own: Set[str]) -> dict[str, Any]:
+    """DDP saves a model under `module.`, and a LightningModule under any attribute, beside others."""
+    if not own.isdisjoint(weights):
+        return weights
+    prefixes = Counter(
+        name[: dot + 1]
+        for name in weights
+        for dot, sign in enumerate(name)
+        if sign == "." and name[dot + 1 :] in own
+    )
+    best = [prefix for prefix, count in prefixes.items() if count == max(prefixes.values())]
+    if len(best) > 1 and "model." not in best:
+        raise ConfigError(
+            f"train.init_from holds the model more than once: under {' and '.join(best)} Save one alone."
+        )
+    prefix = "model." if "model." in best else "".join(best)
+    return {name.removeprefix(prefix): value for name, value in weights.items() if name.startswith(prefix)}
+
+
+def export(catalog: Catalog, manifest: Manifest, path: Path, part: str = "model") -> list[str]:
+    """Returns the names of the other parts."""
+    saved = read_state(catalog, manifest)
+    parts = {UNAVERAGED: saved["model"]} if saved.get("averaged") else {}
+    parts |= saved.get("attributes", {}) | {"model": scored_weights(saved)}
+    parts = {name: one for name, one in parts.items() if any(_tensors_in(one, name))}
+    if part not in parts:
+        raise ConfigError(f"The checkpoint has no tensors under '{part}'. Its parts are: {', '.join(parts)}.")
+    prefix = part if isinstance(parts[part], Tensor) else ""
     # Copies, because safetensors refuses tensors that share memory, as tied weights do.
-    tensors = {name: value.clone() for name, value in weights.items() if isinstance(value, Tensor)}
+    tensors = {plain_name(name): value.clone() for name, value in _tensors_in(parts.pop(part), prefix)}
     unfinished = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -60,21 +106,30 @@ def export(catalog: Catalog, manifest: Manifest, path: Path) -> None:
     finally:
         with contextlib.suppress(OSError):
             unfinished.unlink()
+    return list(parts)
+
+
+def _tensors_in(state: Any, path: str) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(state, Tensor):
+        yield path, state
+    elif isinstance(state, Mapping | list | tuple):
+        for key, item in state.items() if isinstance(state, Mapping) else enumerate(state):
+            yield from _tensors_in(item, f"{path}.{key}" if path else str(key))
 
 
 def read_weights(origin: str, s3: S3, key: str) -> dict[str, Any]:
     """The state dict in a file, or in a run's last checkpoint. Errors name the spec's `key`."""
     try:
-        return _read(origin, s3, key)
+        return with_plain_names(_read(origin, s3, key))
     except (StorageError, OSError) as error:
         raise ConfigError(f"{key} cannot be read: {error}") from error
 
 
 def _read(origin: str, s3: S3, key: str) -> dict[str, Any]:
     suffix = Path(origin).suffix.lower()
-    if suffix not in (".safetensors", ".pt", ".pth", ".bin") or Path(origin).is_dir():
+    if not (suffix in _SUFFIXES if is_url(origin) else Path(origin).is_file() or not Path(origin).exists()):
         catalog = Catalog(open_storage(origin, s3))
-        return dict(read_state(catalog, catalog.select("last"))["model"])
+        return scored_weights(read_state(catalog, catalog.select("last")))
     folder, _, name = origin.rpartition("/")
     data = open_storage(folder or "/", s3).read(name) if is_url(origin) else Path(origin).read_bytes()
     try:
@@ -88,6 +143,5 @@ def _read(origin: str, s3: S3, key: str) -> dict[str, Any]:
         ) from error
     if not isinstance(loaded, Mapping):
         raise ConfigError(f"{key}: {origin} holds a {type(loaded).__name__}, not a state dict.")
-    return dict(
-        next((loaded[name] for name in _WRAPPER_KEYS if isinstance(loaded.get(name), Mapping)), loaded)
-    )
+    weights = next((loaded[name] for name in _WRAPPER_KEYS if isinstance(loaded.get(name), Mapping)), loaded)
+    return {str(name): value for name, value in weights.items()}

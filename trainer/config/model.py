@@ -20,7 +20,18 @@ from trainer.config.credentials import is_secret_variable
 from trainer.config.section import Inside
 from trainer.config.section import Section as Section
 from trainer.config.tasks import check_task_name, split_task
-from trainer.config.units import Bytes, Gpus, Interval, Length, NodeRange, Nodes, Period, Seconds, Warmup
+from trainer.config.units import (
+    Bytes,
+    Duration,
+    Gpus,
+    Interval,
+    Length,
+    NodeRange,
+    Nodes,
+    Period,
+    Seconds,
+    Warmup,
+)
 from trainer.config.values import Arguments, Endpoint, Location, RunName, Variables
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -102,6 +113,8 @@ class ParameterGroup(Section):
     """Default: the optimizer's."""
     weight_decay: NonNegativeFloat | None = None
     """Default: the optimizer's."""
+    muon: bool | None = None
+    """Under `muon`, whether the group's matrices are Muon's or AdamW's."""
 
 
 class Optimizer(Section):
@@ -109,16 +122,16 @@ class Optimizer(Section):
 
     shorthand = "name"
 
-    name: Literal["sgd", "adam", "adamw", "adamax"] = "adamw"
-    """The algorithm."""
+    name: Literal["sgd", "adam", "adamw", "adamax", "muon"] = "adamw"
+    """The algorithm. `muon` leaves embeddings, the output layer and all that is no matrix to AdamW."""
     lr: NonNegativeFloat = 1e-3
     """The peak learning rate."""
     weight_decay: NonNegativeFloat | None = None
-    """Default: 0.01 for `adamw`, else 0."""
+    """Default: 0.01 for `adamw` and `muon`, else 0."""
     decay_biases_and_norms: bool = False
     """Whether biases, norm layers and other one-dimensional parameters decay too."""
     momentum: NonNegativeFloat = 0.0
-    """For `sgd`."""
+    """For `sgd`, and for `muon`, where 0 stands for 0.95."""
     nesterov: bool = False
     """For `sgd` with momentum."""
     betas: tuple[_Beta, _Beta] = (0.9, 0.999)
@@ -134,12 +147,22 @@ class Optimizer(Section):
         name, option = info.data.get("name"), str(info.field_name)
         if name is None or value == cls.model_fields[option].default:
             return value
-        if (option in ("momentum", "nesterov")) != (name == "sgd"):
+        if (option in ("momentum", "nesterov")) != (name == "sgd") and (name, option) != ("muon", "momentum"):
             owner = "adam, adamw or adamax" if name == "sgd" else "sgd"
             raise ValueError(f"{name} has no such option; remove it, or set `name` to {owner}")
         if option == "nesterov" and info.data.get("momentum") == 0:
             raise ValueError("needs momentum; add `momentum: 0.9`, say")
         return value
+
+    @field_validator("groups")
+    @classmethod
+    def _choose_muon_under_muon(
+        cls, groups: tuple[ParameterGroup, ...], info: ValidationInfo
+    ) -> tuple[ParameterGroup, ...]:
+        for index, group in enumerate(groups):
+            if group.muon and info.data.get("name", "muon") != "muon":
+                raise Inside({(index, "muon"): "needs `name: muon`; set that, or remove this"})
+        return groups
 
 
 class Schedule(Section):
@@ -147,20 +170,29 @@ class Schedule(Section):
 
     shorthand = "name"
 
-    name: Literal["constant", "cosine", "linear", "polynomial"] = "constant"
-    """The shape after the warm-up."""
+    name: Literal["constant", "cosine", "linear", "polynomial", "wsd"] = "constant"
+    """The shape after the warm-up. `wsd` stays at the peak, and falls linearly during `decay`."""
     warmup: Warmup | None = None
     """How long the rate takes to rise linearly to its peak."""
     floor: Annotated[float, Field(ge=0, le=1)] = 0.0
     """Where the decay ends, as a share of the peak rate, from 0 to 1."""
     power: PositiveFloat = 0.9
     """For `polynomial`."""
+    decay: Length | None = None
+    """For `wsd`: how long the rate falls at the run's end. Default: 10%."""
+
+    @field_validator("decay")
+    @classmethod
+    def _belongs_to_wsd(cls, decay: Interval | None, info: ValidationInfo) -> Interval | None:
+        if decay and info.data.get("name", "wsd") != "wsd":
+            raise ValueError("is only for `name: wsd`; set that, or remove this")
+        return decay
 
 
 class Train(Section):
     """What is computed."""
 
-    duration: Length
+    duration: Duration
     """How long to train: `10 epochs`, `5000 steps` or `2M samples`."""
     batch_size: PositiveInt
     """Samples per update, over all workers."""
@@ -174,6 +206,10 @@ class Train(Section):
     """Gives the same bits at any number of workers, on the same kind of hardware and software."""
     optimizer: Optimizer = Optimizer()
     schedule: Schedule = Schedule()
+    ema: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """The decay of a moving average of the weights, which validation, `best` and `export` then use."""
+    allow_new_data: bool = False
+    """Lets a resume go on with other sources, lengths or weights. Pass it with `--set`, for that submit."""
     drop_last: bool = False
     """Leaves out an epoch's last step if it would be short."""
     clip_grad_norm: PositiveFloat | None = None
@@ -185,9 +221,9 @@ class Train(Section):
     cudnn_benchmark: bool = False
     """Lets cuDNN time its kernels and take the fastest. A resume may then differ in the last bits."""
     compile: bool = False
-    """Runs the task's `loss` through `torch.compile`."""
+    """Runs the task's `loss` or `encode` through `torch.compile`."""
     init_from: Location | None = None
-    """Starting weights: another run, or a `.safetensors`, `.pt` or `.pth` file. Ignored on a resume."""
+    """Starting weights: another run, or a `.safetensors`, `.pt` or `.ckpt` file. Ignored on a resume."""
     loader_workers: NonNegativeInt | None = None
     """Data-loading processes per worker. Default: up to 4 beside a GPU, 0 on CPUs."""
     threads: PositiveInt | None = None
@@ -203,10 +239,11 @@ class Train(Section):
 
     @field_validator("schedule")
     @classmethod
-    def _warms_up_within_the_run(cls, schedule: Schedule, info: ValidationInfo) -> Schedule:
-        warmup, duration = schedule.warmup, info.data.get("duration")
-        if warmup and duration and warmup.unit == duration.unit and warmup.amount > duration.amount:
-            raise Inside({("warmup",): f"is longer than the whole run ({duration}); shorten it"})
+    def _fits_in_the_run(cls, schedule: Schedule, info: ValidationInfo) -> Schedule:
+        duration = info.data.get("duration")
+        for key, part in (("warmup", schedule.warmup), ("decay", schedule.decay)):
+            if part and duration and part.unit == duration.unit and part.amount > duration.amount:
+                raise Inside({(key,): f"is longer than the whole run ({duration}); shorten it"})
         return schedule
 
     @field_validator("compile", "cudnn_benchmark")

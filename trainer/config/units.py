@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import PlainSerializer, PlainValidator, WithJsonSchema
 
-Unit = Literal["steps", "epochs", "samples", "seconds"]
+Unit = Literal["steps", "epochs", "samples", "seconds", "percent"]
 
 _LARGEST = 10**18
 _LONGEST_SECONDS = 10**9  # Timeouts end up in system calls, which overflow not far above this.
@@ -37,6 +37,8 @@ class Interval:
     def __str__(self) -> str:
         decimal = Decimal(self.amount.numerator) / self.amount.denominator
         amount = f"{decimal:f}" if decimal == self.amount else str(self.amount)
+        if self.unit == "percent":
+            return f"{amount}%"
         return f"{amount} {self.unit.removesuffix('s') if self.amount == 1 else self.unit}"
 
 
@@ -50,7 +52,7 @@ class NodeRange:
 
 
 def parse_warmup(value: object) -> Interval:
-    """Steps, epochs or samples, or none of them."""
+    """Steps, epochs, samples or a share of the run, or none of them."""
     text = _text(value)
     if text == "0":
         return Interval(Fraction(0), "steps")
@@ -67,6 +69,13 @@ def parse_length(value: object) -> Interval:
     interval = parse_warmup(value)
     if not interval.amount:
         raise ValueError(f"must be more than zero, such as '1 {interval.unit.removesuffix('s')}'")
+    return interval
+
+
+def parse_duration(value: object) -> Interval:
+    interval = parse_length(value)
+    if interval.unit == "percent":
+        raise ValueError("is what percentages are shares of; count steps, epochs or samples")
     return interval
 
 
@@ -134,6 +143,10 @@ def _amount(text: str) -> Fraction:
 
 
 def _counted(text: str) -> Interval | None:
+    if share := re.fullmatch(rf"({_NUMBER}) ?(?:%|percent)", text.lower()):
+        if _amount(share[1]) > 100:
+            raise ValueError("is more than the whole run; write at most 100%")
+        return Interval(_amount(share[1]), "percent")
     amount = rf"{_NUMBER}|\d+/[1-9]\d*|[1-9]\d?\d?(?:,\d\d\d)+"
     match = re.fullmatch(rf"({amount}) ?([kmbg]?) ?(step|epoch|sample)s?", text.lower())
     if not match:
@@ -181,11 +194,16 @@ def _schema(title: str, pattern: str, *others: dict[str, Any]) -> WithJsonSchema
     return WithJsonSchema({"title": title, "anyOf": [{"type": "string", "pattern": pattern}, *others]})
 
 
-_LENGTH = r"^[\d.].*([sS][tT][eE][pP]|[eE][pP][oO][cC][hH]|[sS][aA][mM][pP][lL][eE])[sS]?$"
+_COUNT = r"^[\d.].*([sS][tT][eE][pP]|[eE][pP][oO][cC][hH]|[sS][aA][mM][pP][lL][eE])[sS]?$"
+_LENGTH = rf"{_COUNT}|^[\d.].*(%|[pP][eE][rR][cC][eE][nN][tT])$"
 _POSITIVE = {"type": "number", "exclusiveMinimum": 0}
 
-Length = Annotated[Interval, PlainValidator(parse_length), PlainSerializer(str), _schema("length", _LENGTH)]
+Duration = Annotated[
+    Interval, PlainValidator(parse_duration), PlainSerializer(str), _schema("length", _COUNT)
+]
 """Steps, epochs or samples."""
+Length = Annotated[Interval, PlainValidator(parse_length), PlainSerializer(str), _schema("length", _LENGTH)]
+"""The same, or a share of the run."""
 Warmup = Annotated[
     Interval, PlainValidator(parse_warmup), PlainSerializer(str), _schema("length", _LENGTH, {"const": 0})
 ]
@@ -194,9 +212,9 @@ Period = Annotated[
     Interval,
     PlainValidator(parse_period),
     PlainSerializer(str),
-    _schema("length or time", r"^[\d.].*([a-zA-Z]|:\d\d)$"),
+    _schema("length or time", r"^[\d.].*([a-zA-Z%]|:\d\d)$"),
 ]
-"""Steps, epochs, samples or a time."""
+"""A length or a time."""
 Seconds = Annotated[float, PlainValidator(parse_seconds), _schema("time", r"^[\d.]", _POSITIVE)]
 Bytes = Annotated[int, PlainValidator(parse_bytes), _schema("size", r"^[\d.]", _POSITIVE)]
 Nodes = Annotated[

@@ -1,5 +1,6 @@
 """A worker's training batches on their way to the device, each copied while the one before is computed."""
 
+import copy
 import itertools
 from collections import deque
 from collections.abc import Iterator
@@ -36,6 +37,10 @@ class Feed:
             runtime.current_stream().wait_stream(runtime.copy_stream)
             batch = map_leaves(self._copied.pop(), self._claim)
         return runtime.move(batch)
+
+    def copy_of(self, position: int) -> Any:
+        """A later batch on the device, for a pass before its last. A task may write into what it is given."""
+        return self._runtime.move(copy.deepcopy(self.peek(position + 1)[position]))
 
     def copy_ahead(self) -> None:
         """Call it once the device has work. A batch's error is kept until that batch is asked for."""

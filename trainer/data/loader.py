@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 from trainer import torch_private
 from trainer.data.plan import MicroBatch
+from trainer.inspection.generators import Generators
 from trainer.process import seeds
 from trainer.process.stop_signals import STOP_SIGNALS
 from trainer.task import Source
@@ -20,12 +21,20 @@ from trainer.tensors.batches import map_leaves
 class _Fetcher(Dataset[Any]):
     def __init__(self, sources: Mapping[str, Mapping[str, Source]]) -> None:
         self._sources = sources
+        self._generators = {
+            (split, name): Generators([source.dataset, source.collate])
+            for split, named in sources.items()
+            for name, source in named.items()
+        }
 
     def __getitem__(self, job: MicroBatch | None) -> Any:
         if job is None:
             return None
-        seeds.seed_globals(job.seed)
         source = self._sources[job.split][job.source]
+        self._generators[job.split, job.source].reseed(job.seed)
+        if source.reseed:
+            source.reseed(seeds.derive(job.seed, "reseed") >> 32)
+        seeds.seed_globals(job.seed)
         dataset = source.dataset
         if type(dataset) is TensorDataset and source.collate is None:
             return [tensor[job.indices] for tensor in dataset.tensors]

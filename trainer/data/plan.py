@@ -3,7 +3,7 @@
 import bisect
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cached_property, lru_cache
 from typing import Any, Literal, NamedTuple
@@ -30,6 +30,9 @@ class SourceShape:
     weight: float = 1.0
     shuffle: bool = True
     drop_last: bool = False
+    sampling: str | None = None
+    """A digest of the samples' weights, if they have any."""
+    cumulative_weights: Any = field(default=None, compare=False)
 
     @cached_property
     def samples_per_epoch(self) -> int:
@@ -38,6 +41,11 @@ class SourceShape:
     @cached_property
     def steps_per_epoch(self) -> int:
         return math.ceil(self.samples_per_epoch / self.batch_size)
+
+    @property
+    def stream(self) -> tuple[Any, ...]:
+        """What decides which samples a source's turns take."""
+        return self.length, self.batch_size, self.shuffle, self.drop_last, self.sampling
 
     def samples_after(self, turns: int) -> int:
         epochs, rest = divmod(turns, self.steps_per_epoch)
@@ -67,16 +75,42 @@ def share_of(items: int, rank: int, workers: int) -> range:
 
 
 class DataPlan:
-    """An epoch sees each sample once, so its last step may be short. Steps count from 1."""
+    """An epoch sees each sample once, so its last step may be short. Steps count from 1.
 
-    def __init__(self, sources: Mapping[str, SourceShape], seed: int) -> None:
+    After a change of data, the first `start` steps were those of an `earlier` plan.
+    """
+
+    def __init__(
+        self,
+        sources: Mapping[str, SourceShape],
+        seed: int,
+        duration: Interval | None = None,
+        earlier: "DataPlan | None" = None,
+        start: int = 0,
+    ) -> None:
         self.sources = dict(sorted(sources.items()))
-        self.seed = seed
+        self.seed, self._duration, self._earlier, self._start = seed, duration, earlier, start
         self.steps_per_epoch = sum(shape.steps_per_epoch for shape in sources.values())
         self._orders: dict[str, tuple[int, Any]] = {}
         self._block = lru_cache(maxsize=4)(self._mix_block)
         self.step = lru_cache(maxsize=16)(self._plan_step)
         """The loader asks for each step too, a little ahead of the loop."""
+        self._first_turns = {name: self._first_turn(name) for name in self.sources}
+        self._first_epoch = earlier.epochs_after(start) if earlier else Fraction(0)
+        self._earlier_samples = earlier.samples_after(start) if earlier else 0
+
+    @cached_property
+    def total_steps(self) -> int:
+        assert self._duration
+        return self.steps_in(self._duration)
+
+    def _first_turn(self, name: str) -> int:
+        """A source that is as it was goes on where it stood. One that has changed begins its next epoch."""
+        if self._earlier is None or name not in self._earlier.sources:
+            return 0
+        was, now = self._earlier.sources[name], self.sources[name]
+        turns = self._earlier._turns(self._start)[name]
+        return turns if was.stream == now.stream else -(-turns // was.steps_per_epoch) * now.steps_per_epoch
 
     def _plan_step(self, step: int) -> StepPlan:
         before, after = self._turns(step - 1), self._turns(step)
@@ -96,14 +130,45 @@ class DataPlan:
         return MicroBatch("train", plan.source, indices, seeds.derive(self.seed, "load", plan.step, index))
 
     def samples_after(self, step: int) -> int:
-        return sum(self.sources[name].samples_after(turns) for name, turns in self._turns(step).items())
+        if self._earlier and step < self._start:
+            return self._earlier.samples_after(step)
+        turns, first = self._turns(step), self._first_turns
+        return self._earlier_samples + sum(
+            shape.samples_after(turns[name]) - shape.samples_after(first[name])
+            for name, shape in self.sources.items()
+        )
+
+    def epochs_after(self, step: int) -> Fraction:
+        if self._earlier and step < self._start:
+            return self._earlier.epochs_after(step)
+        return self._first_epoch + Fraction(step - self._start, self.steps_per_epoch)
+
+    def epoch_of(self, step: int) -> int:
+        """From 0."""
+        before = max(0, step - 1)
+        return int(self.epochs_after(before)) if self._earlier else before // self.steps_per_epoch
+
+    def lone_sample(self, source: str) -> MicroBatch | None:
+        """A micro-batch of one sample, if the run will have such a one."""
+        shape = self.sources[source]
+        sizes = [min(shape.batch_size, shape.length)]
+        if self._turns(max(self.total_steps, self._start))[source] >= shape.steps_per_epoch:
+            sizes.append(shape.samples_per_epoch % shape.batch_size or sizes[0])
+        smallest = min(size // math.ceil(size / shape.micro_batch_size) for size in sizes)
+        return MicroBatch("train", source, [0], self.seed) if smallest == 1 else None
 
     def steps_in(self, length: Interval) -> int:
         """The first step after which that much is done."""
-        if length.unit != "samples":
-            return math.ceil(length.amount * (self.steps_per_epoch if length.unit == "epochs" else 1))
-        samples = math.ceil(length.amount)
-        return bisect.bisect_left(range(samples + 1), samples, key=self.samples_after)
+        if length.unit == "percent":
+            return math.ceil(length.amount * self.total_steps / 100)
+        if length.unit == "epochs":
+            if self._earlier and length.amount < self._first_epoch:
+                return self._earlier.steps_in(length)
+            return self._start + math.ceil((length.amount - self._first_epoch) * self.steps_per_epoch)
+        amount = math.ceil(length.amount)
+        if length.unit == "steps":
+            return amount
+        return bisect.bisect_left(range(amount + 1), amount, key=self.samples_after)
 
     def is_due(self, step: int, every: Interval | None) -> bool:
         """Whether this step crosses a multiple of the interval."""
@@ -112,15 +177,18 @@ class DataPlan:
         return self._periods(step, every) > self._periods(step - 1, every)
 
     def _periods(self, step: int, every: Interval) -> int:
+        if every.unit == "epochs":
+            return self.epochs_after(step) // every.amount
+        if every.unit == "percent":
+            return 100 * step // (every.amount * self.total_steps)
         done = self.samples_after(step) if every.unit == "samples" else step
-        per_unit = self.steps_per_epoch if every.unit == "epochs" else 1
-        return done * every.amount.denominator // (every.amount.numerator * per_unit)
+        return done * every.amount.denominator // every.amount.numerator
 
     def _turns(self, step: int) -> Mapping[str, int]:
         """How many of the first `step` steps each source has had."""
         if len(self.sources) == 1:
-            return dict.fromkeys(self.sources, step)
-        block, offset = divmod(step, MIXING_BLOCK)
+            return {name: first + step - self._start for name, first in self._first_turns.items()}
+        block, offset = divmod(step - self._start, MIXING_BLOCK)
         return self._block(block)[offset]
 
     def _mix_block(self, block: int) -> list[dict[str, int]]:
@@ -129,15 +197,20 @@ class DataPlan:
         names = [
             name for name, low, high in zip(self.sources, start, end, strict=True) for _ in range(low, high)
         ]
-        turns = [dict(zip(self.sources, start, strict=True))]
+        turns = [
+            {name: first + low for (name, first), low in zip(self._first_turns.items(), start, strict=True)}
+        ]
         for position in seeds.permutation(MIXING_BLOCK, seeds.derive(self.seed, "mix", block)):
             turns.append(turns[-1] | {names[position]: turns[-1][names[position]] + 1})
         return turns
 
     def _order(self, source: str, epoch: int) -> Any:
         if self._orders.get(source, (None,))[0] != epoch:
-            seed = seeds.derive(self.seed, "order", source, epoch)
-            self._orders[source] = (epoch, seeds.permutation(self.sources[source].length, seed))
+            seed, shape = seeds.derive(self.seed, "order", source, epoch), self.sources[source]
+            if shape.sampling:
+                self._orders[source] = (epoch, seeds.weighted_draws(shape.cumulative_weights, seed))
+            else:
+                self._orders[source] = (epoch, seeds.permutation(shape.length, seed))
         return self._orders[source][1]
 
 

@@ -1,9 +1,12 @@
 """A task's datasets as named sources, checked, and their shapes for the plan."""
 
+import dataclasses
+import hashlib
 import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
 from trainer.config.model import Train
@@ -43,7 +46,19 @@ def _problem_with(source: Source) -> str | None:
         return f"has the weight {source.weight}, which must be 0 or more"
     if any(size is not None and size < 1 for size in (source.batch_size, source.micro_batch_size)):
         return "has a batch size below 1"
-    return None
+    return None if source.sample_weights is None else _problem_with_sample_weights(source)
+
+
+def _problem_with_sample_weights(source: Source) -> str | None:
+    try:
+        weights = np.asarray(source.sample_weights, dtype=np.float64)
+    except (TypeError, ValueError, RuntimeError) as error:
+        return f"has sample_weights that are no numbers on the CPU: {error}"
+    if weights.shape != (len(source.dataset),):
+        return f"has {len(source.dataset)} samples, but sample_weights of the shape {list(weights.shape)}"
+    if not (weights.min() >= 0 and 0 < weights.sum() < math.inf):
+        return "needs sample_weights that are finite, 0 or more, and not all 0"
+    return None if source.shuffle else "has sample_weights, which draw at random, and also shuffle=False"
 
 
 def shape_of(source: Source, train: Train) -> SourceShape:
@@ -52,4 +67,9 @@ def shape_of(source: Source, train: Train) -> SourceShape:
     length = len(source.dataset)
     if train.drop_last and length < batch_size:
         raise ConfigError(f"train.drop_last leaves nothing of {length} samples in batches of {batch_size}.")
-    return SourceShape(length, batch_size, micro_batch_size, source.weight, source.shuffle, train.drop_last)
+    shape = SourceShape(length, batch_size, micro_batch_size, source.weight, source.shuffle, train.drop_last)
+    if source.sample_weights is None:
+        return shape
+    cumulative = np.asarray(source.sample_weights, dtype=np.float64).cumsum()
+    digest = hashlib.sha256(cumulative.tobytes()).hexdigest()[:12]
+    return dataclasses.replace(shape, sampling=digest, cumulative_weights=cumulative)

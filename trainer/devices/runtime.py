@@ -63,10 +63,6 @@ class Runtime:
             for parameter in task.model.parameters():
                 if parameter.ndim == 4:
                     parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
-        frozen = [layer for layer in task.model.modules() if not layer.training and _is_frozen(layer)]
-        task.model.train()
-        for layer in frozen:
-            layer.eval()
 
 
 class Stopwatch:
@@ -131,11 +127,6 @@ def modules_of(task: Task) -> list[nn.Module]:
 
 def _size_of(module: nn.Module) -> int:
     return sum(p.nbytes for p in module.parameters() if not nn.parameter.is_lazy(p))
-
-
-def _is_frozen(layer: nn.Module) -> bool:
-    trainable = [parameter.requires_grad for parameter in layer.parameters()]
-    return bool(trainable) and not any(trainable)
 
 
 def _device(gpus: int, local_rank: int) -> torch.device:

@@ -55,6 +55,28 @@ def engine_group(config: Config) -> Iterator[tuple[Group, Runtime]]:
         dist.destroy_process_group()
 
 
+@contextlib.contextmanager
+def default_group_denied() -> Iterator[None]:
+    """Under our agent there is none. So code that asks first must get the same answer under an engine."""
+    real = dist.is_initialized
+    if real():
+        dist.is_initialized = lambda: False
+    try:
+        yield
+    finally:
+        dist.is_initialized = real
+
+
+@contextlib.contextmanager
+def default_group_hidden() -> Iterator[None]:
+    """For code that does not ask. Workers run different batches, so its collectives would meet ours."""
+    world, dist.group.WORLD = dist.group.WORLD, None
+    try:
+        yield
+    finally:
+        dist.group.WORLD = world
+
+
 def watch_engine_group(group: Group, status: WorkerStatus) -> None:
     """NCCL gives no error for a dead peer. The sign of one is that the engine stops those who wait for it."""
 

@@ -130,7 +130,9 @@ class AllReduceSum:
         self._buckets = [FlatLayout(bucket).allocate() for bucket in in_buckets(parameters, BUCKET_BYTES)]
         self._bucket_of = {p: index for index, bucket in enumerate(self._buckets) for p in bucket.parameters}
         overlapped = parameters if len(self._buckets) > 1 else []
-        self._hooks = [parameter.register_post_accumulate_grad_hook(self._ready) for parameter in overlapped]
+        self._hooks = [
+            p.register_post_accumulate_grad_hook(self._ready) for p in overlapped if p.requires_grad
+        ]
         # Reentrant checkpointing of shared layers delivers a gradient in pieces, and then it cannot be
         # known when a bucket is full. So a first pass only watches.
         self._passes, self._in_pieces, self._overlapping = 0, False, False

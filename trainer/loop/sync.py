@@ -14,10 +14,11 @@ from trainer.process.status import WorkerStatus
 from trainer.reporting.flops import peak_tflops
 from trainer.reporting.reporter import Reporter
 from trainer.run.folder import RunFolder
-from trainer.run.identity import refuse_other_identity
+from trainer.run.identity import accept_changes, refuse_other_identity
 from trainer.run.journal import Row, read_voided
 from trainer.storage.retry import retry_for
 from trainer.tensors import shards
+from trainer.training.passes.trial import refuse_lone_samples
 from trainer.training.state import TrainState
 from trainer.training.workload import Workload
 
@@ -102,25 +103,41 @@ class Synchronizer:
             self._state.set_precision(precision)
 
     def _start_cold(self, group: Group, restored: Restored | None) -> None:
-        config, events = self._workload.config, self._reporter.events
-        ledger = None
+        workload, config = self._workload, self._workload.config
+        notes = [("task", f"WARNING: {words}") for words in workload.warnings()]
         if restored:
-            manifest, saved = restored
-            refuse_other_identity(manifest.identity, self._workload.identity())
-            self._load(saved)
-            ledger = manifest.ledger
-            self._saver.restored(self._state.version, manifest.time)
-            if group.rank == 0:
-                events.record(
-                    "restored", f"Resuming from the checkpoint of step {manifest.step}", step=manifest.step
-                )
-        else:
-            if config.train.init_from and group.rank == 0:
-                start_from(self._workload.task.model, config.train.init_from, config.s3)
-            shards.split(self._state.state_dict())  # What cannot be saved is refused before any training.
+            notes += self._resume(restored)
+        elif config.train.init_from and group.rank == 0:
+            start_from(workload.task.model, config.train.init_from, config.s3)
+        for kind, message in notes if group.rank == 0 else ():
+            self._reporter.events.record(kind, message, step=self._state.step)
+        self._status.expect(config.recovery.slow_timeout)
+        self._state.refuse_what_needs_pickle()
+        if group.rank == 0:
+            refuse_lone_samples(workload, [phase.name for phase in self._state.phases])
+        self._status.wait_for_others()
+        if not restored:
             # Equal seeds give equal weights, unless the task draws them from somewhere else.
             self._hand_over(group, source=0, needed=group.rank != 0)
-        self._reporter.rewind(ledger)
+        self._reporter.rewind(restored.manifest.ledger if restored else None)
+
+    def _resume(self, restored: Restored) -> list[tuple[str, str]]:
+        """Returns the kind and the message of each event to record."""
+        manifest, saved = restored
+        changes = accept_changes(manifest.identity, self._workload.identity(), self._workload.config.train)
+        self._load(saved)
+        self._saver.restored(self._state.version, manifest.time)
+        notes = [("restored", f"Resuming from the checkpoint of step {manifest.step}")]
+        if changes.data:
+            self._workload.change_data(manifest.step, manifest.identity)
+            notes.append(("data-changed", f"The run goes on with new data: {changes.data}"))
+        if changes.micro_batch:
+            notes.append(
+                ("micro-batch-changed", f"The run goes on with less at a time: {changes.micro_batch}")
+            )
+        if absent := self._state.absent_from(saved):
+            notes.append(("task", f"WARNING: the checkpoint holds no state for {', '.join(absent)}"))
+        return notes
 
     def _hand_over(self, group: Group, source: int, needed: bool) -> None:
         if group.size == 1:

@@ -66,7 +66,7 @@ class Trainer:
         run, config = submission.run, workload.config
         self.workload, self._status, self._observer = workload, status, observer
         self.events = EventLog(publisher)
-        self.state = TrainState(workload.task, config, workload.runtime)
+        self.state = TrainState(workload)
         destination = Destination(
             run, Catalog(run.storage), self.events, config.checkpoint.keep, status.counters
         )
@@ -154,7 +154,7 @@ class Trainer:
         self._stepper.release_loader()
         flops = None
         try:
-            flops = count_flops_per_sample(self.workload, step)
+            flops = count_flops_per_sample(self.workload, step, [one.name for one in self.state.phases])
         except Exception as error:  # A figure is not worth a run.
             cause = describe_failure(error, WorkerStatus()).message
             self.events.record(
@@ -182,10 +182,15 @@ class Trainer:
         step, board, settings = self.state.step, self.state.board, self.workload.config.validation
         self._status.step = step
         self._stepper.release_loader()
-        if validated := validate(self.workload, self._group, self._status):
+        self.workload.enter(step)
+        with self.state.scoring():
+            validated = validate(self.workload, self._group, self._status)
+        if validated:
             board.add_scores(step, validated.scores, settings.best)
             if settings.early_stop and self.workload.earliest_stop <= step < self.workload.total_steps:
                 board.stopped_early = board.validations_without_gain >= settings.early_stop.patience
+            self._status.expect(self.workload.config.recovery.slow_timeout)
+            self.state.after_validation(validated.scores)
             self.reporter.validated(validated)
 
     def _save_if_due(self, votes: Votes, *, required: bool) -> None:

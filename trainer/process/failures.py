@@ -1,12 +1,46 @@
 """Turns a worker's exception into the record that `launcher status` shows."""
 
+import re
 import socket
 import traceback
 
 from trainer.config.credentials import secret_masker
 from trainer.errors import ConfigError, FatalError
 from trainer.process.status import WorkerStatus
+from trainer.process.user_code import is_ours, is_users
 from trainer.run.records import Failure
+
+NO_COLLECTIVES = (
+    "A task has no torch.distributed group under any scheduler, since its result would depend on the "
+    "cluster. For a loss over the whole batch, write encode() and joint_loss() in place of loss()."
+)
+_REMEDIES = {
+    "Expected more than 1 value per channel": (
+        "A micro-batch had one sample. Set train.drop_last, or raise train.micro_batch_size."
+    ),
+    "Default process group has not been initialized": NO_COLLECTIVES,
+}
+_MISTAKES = (
+    AssertionError,
+    AttributeError,
+    LookupError,
+    NameError,
+    NotImplementedError,
+    SyntaxError,
+    TypeError,
+    ZeroDivisionError,
+)
+_TORCHS_WORDS_FOR_MISTAKES = re.compile(
+    r"shapes cannot be multiplied|must match the size|size mismatch|is invalid for input of size|"
+    r"Sizes of tensors must match|to match target batch_size|must be the same as input size|"
+    r"expected input.* to have \d+ channels|must have the same dtype|[Ee]xpected (scalar type|dtype)|"
+    r"and (bias|weight) type .* should be the same|Expected all tensors to be on the same device|"
+    r"does not require grad|through the graph a second time|modified by an inplace operation|"
+    r"(too many|not enough) values to unpack"
+)
+_LOADER_FRAMES = re.compile(
+    r'Original Traceback.*File "[^"]*/trainer/data/loader\.py"[^\n]*\n(?:    [^\n]*\n)*', re.DOTALL
+)
 
 
 def describe_failure(error: BaseException, status: WorkerStatus) -> Failure:
@@ -15,13 +49,40 @@ def describe_failure(error: BaseException, status: WorkerStatus) -> Failure:
             kind="config" if isinstance(error, ConfigError) else "fatal", message=_text([str(error)])
         )
     else:
-        message, trace = traceback.format_exception_only(error), traceback.format_exception(error)
-        if "Expected more than 1 value per channel" in message[-1]:
-            message.append(
-                "A micro-batch had one sample. Set train.drop_last, or raise train.micro_batch_size."
-            )
-        failure = Failure(kind="exception", message=_text(message).strip(), traceback=_text(trace))
+        message = traceback.format_exception_only(error)
+        remedies = [remedy for words, remedy in _REMEDIES.items() if words in message[-1]]
+        failure = Failure(
+            kind="fatal" if remedies or _is_mistake(error, status) else "exception",
+            message=_text([*message, *remedies]).strip(),
+            traceback=_text(_from_the_users_line(error)),
+        )
     return locate(failure, status)
+
+
+def _is_mistake(error: BaseException, status: WorkerStatus) -> bool:
+    """Whether it is of a kind that the same code on the same samples raises again."""
+    files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+    if isinstance(error.__cause__ or error.__context__, OSError):
+        return False
+    if any(file.endswith("/trainer/data/loader.py") for file in files) or _LOADER_FRAMES.search(str(error)):
+        # Once data has been read, a None or a missing key may be a file that is away for a moment.
+        return isinstance(error, _MISTAKES) and status.step <= 1
+    if isinstance(error, _MISTAKES):
+        return any(map(is_users, files[next((i for i, file in enumerate(files) if is_ours(file)), 0) :]))
+    return isinstance(error, RuntimeError | ValueError) and bool(
+        _TORCHS_WORDS_FOR_MISTAKES.search(str(error))
+    )
+
+
+def _from_the_users_line(error: BaseException) -> list[str]:
+    """The frames of ours that lead up to it say nothing about the cause."""
+    if frames := _LOADER_FRAMES.search(str(error)):
+        return ["Traceback (most recent call last):\n", str(error)[frames.end() :]]
+    trace = traceback.TracebackException.from_exception(error)
+    files = [frame.filename for frame in trace.stack]
+    entered = next((index for index, file in enumerate(files) if is_ours(file)), 0)
+    del trace.stack[: next((i for i, file in enumerate(files) if i >= entered and is_users(file)), 0)]
+    return list(trace.format())
 
 
 def _text(lines: list[str]) -> str:

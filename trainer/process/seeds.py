@@ -21,5 +21,15 @@ def seed_globals(seed: int, device: torch.device | None = None) -> None:
 
 
 def permutation(length: int, seed: int) -> np.ndarray:
+    return _stream(seed).permutation(length)
+
+
+def weighted_draws(cumulative_weights: np.ndarray, seed: int) -> np.ndarray:
+    """As many indices as there are weights, with replacement."""
+    points = _stream(seed).random_sample(len(cumulative_weights)) * cumulative_weights[-1]
+    return np.asarray(np.searchsorted(cumulative_weights, points, side="right"))
+
+
+def _stream(seed: int) -> np.random.RandomState:
     # NumPy promises never to change RandomState's stream, and makes no such promise for Generator.
-    return np.random.RandomState([seed >> 32, seed & 0xFFFFFFFF]).permutation(length)
+    return np.random.RandomState([seed >> 32, seed & 0xFFFFFFFF])

@@ -1,6 +1,6 @@
 """The recipes' built-in losses. Each is a mean of per-sample values, so micro-batches add up exactly.
 
-Only the contrastive terms are different: their negatives are the rest of the micro-batch.
+Only the contrastive terms are different: they depend on the other samples that they are given.
 """
 
 from collections.abc import Mapping
@@ -49,14 +49,16 @@ def cross_entropy_and_dice(logits: Tensor, mask: Tensor, dice_weight: float = 1.
 
 def image_text_terms(outputs: Mapping[str, Tensor], batch: Mapping[str, Any], kind: str) -> dict[str, Tensor]:
     """A term for each output of `ImageTextTransformer`."""
-    terms, text = {}, batch["text"]
+    terms = {}
     if "next_words" in outputs:
         name = "answer" if kind == "qa" else "caption"
-        terms[name] = _cross_entropy_per_sample(outputs["next_words"].float().transpose(1, 2), text, PAD)
+        terms[name] = _cross_entropy_per_sample(
+            outputs["next_words"].float().transpose(1, 2), batch["text"], PAD
+        )
     if "keywords" in outputs:
         # Naming the text's words from the image alone teaches the backbone before the decoder attends to it.
-        surprise = -outputs["keywords"].float().log_softmax(1).gather(1, text)
-        terms["keywords"] = _mean_per_sample(surprise, text != PAD)
+        surprise = -outputs["keywords"].float().log_softmax(1).gather(1, batch["text"])
+        terms["keywords"] = _mean_per_sample(surprise, batch["text"] != PAD)
     if "similarity" in outputs:
         # Another caption of the same image, or the same caption of another, is no negative.
         targets = batch["matches"] / batch["matches"].sum(1, keepdim=True)

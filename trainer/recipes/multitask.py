@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field, PositiveInt
@@ -16,6 +16,7 @@ from trainer.recipes.data.described import (
     Record,
     TextSet,
     collate,
+    matches,
     one_text_each,
     read_records,
 )
@@ -26,6 +27,8 @@ from trainer.recipes.models.image_text import ImageTextTransformer
 from trainer.recipes.models.weights import fill
 from trainer.recipes.pictures import a_few, contact_sheet
 from trainer.task import Source, Task
+
+_TERM = "term "
 
 
 class Multitask(Task):
@@ -57,6 +60,7 @@ class Multitask(Task):
         model_args: dict[str, Any] | None = None,
         loss: str = "sum",
         loss_args: dict[str, Any] | None = None,
+        negatives: Literal["micro-batch", "batch"] = "micro-batch",
     ) -> None:
         val = val or {}
         self.criterion = choose_loss(loss, loss_args, {"sum": image_text_terms})
@@ -74,7 +78,8 @@ class Multitask(Task):
         def source(spec: TextSet, rows: list[Record]) -> Source:
             batcher = partial(collate, vocabulary=self.vocabulary, max_words=max_words)
             dataset = DescribedImages(rows, image_size, blind)
-            return Source(dataset, spec.weight, batcher, spec.batch_size, spec.micro_batch_size)
+            joint = negatives == "batch" and spec.kind in ("retrieval", "pretrain")
+            return Source(dataset, spec.weight, batcher, spec.batch_size, spec.micro_batch_size, joint=joint)
 
         self.train_data = {name: source(spec, records[name]) for name, spec in train.items()}
         self.val_data = {name: source(spec, read(spec)) for name, spec in val.items()} or None
@@ -97,6 +102,24 @@ class Multitask(Task):
 
     def loss(self, batch: Any, source: str) -> dict[str, Tensor]:
         return self._terms(batch, self.train_kinds[source])
+
+    def encode(self, batch: Any, source: str) -> dict[str, Any]:
+        encoded = {name: batch[name] for name in ("image_keys", "text_keys")}
+        encoded |= {"images": self.model.embed_images(batch), "texts": self.model.embed_texts(batch["text"])}
+        if self.train_kinds[source] == "pretrain":
+            # A micro-batch's mean for each of its samples, so that the whole batch's mean weighs it rightly.
+            terms = self._terms(batch, "caption").items()
+            encoded |= {f"{_TERM}{name}": mean.expand(len(batch["text"])) for name, mean in terms}
+        return encoded
+
+    def joint_loss(self, encoded: dict[str, Any], source: str) -> dict[str, Tensor]:
+        outputs = {"similarity": self.model.similarity(encoded["images"], encoded["texts"])}
+        pairs = {"matches": matches(encoded["image_keys"], encoded["text_keys"]).to(self.device)}
+        terms = as_terms(self.criterion(outputs, pairs, "retrieval"))
+        written = {
+            name.removeprefix(_TERM): encoded[name].mean() for name in encoded if name.startswith(_TERM)
+        }
+        return terms | {name: mean + terms.get(name, 0) for name, mean in written.items()}
 
     def evaluate(self, batch: Any, source: str) -> dict[str, Any]:
         kind = self.val_kinds[source]

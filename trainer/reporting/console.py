@@ -7,7 +7,8 @@ from trainer.run.records import Progress
 
 
 def training_line(row: Row, progress: Progress) -> str:
-    shown = {**row["terms"], "lr": max(row["lr"].values()), "grad norm": row["grad_norm"]}
+    rate = {"lr": max(row["lr"].values())} if row["lr"] else {}
+    shown = {**row["terms"], **rate, "grad norm": row["grad_norm"]}
     return f"step {row['step']}/{progress.total_steps}  {_columns(shown)}  {'  '.join(progress.speeds())}"
 
 

@@ -1,14 +1,13 @@
 """The two sides of model FLOPs utilisation (MFU): what a sample costs, and what the device could do."""
 
-import copy
 import re
+from collections.abc import Sequence
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from trainer.data.plan import StepPlan
-from trainer.devices.runtime import modules_of
-from trainer.training.step import named_terms
+from trainer.training.passes.trial import try_out
 from trainer.training.workload import Workload
 
 PEAK_TFLOPS = {
@@ -43,31 +42,16 @@ def peak_tflops(device_name: str) -> float | None:
     )
 
 
-def count_flops_per_sample(workload: Workload, step: StepPlan) -> float:
-    """Runs a few samples of a finished step again, forward and backward, and undoes what that changes.
+def count_flops_per_sample(workload: Workload, step: StepPlan, phases: Sequence[str | None]) -> float:
+    """Runs a few samples of a finished step again.
 
     A real micro-batch cannot be counted: the counter splits operations up, which alters their last bits.
     """
     whole = workload.plan.micro_batch(step, 0)
     # A quarter, which fits the device even if the real step only does so compiled.
     part = whole._replace(indices=whole.indices[: max(2, len(whole.indices) // 4)])
-    task, runtime = copy.copy(workload.task), workload.runtime
-    batch = runtime.move(next(workload.loader.load([part])))
-    buffers = [
-        (layer, name, buffer)
-        for layer in {layer for module in modules_of(task) for layer in module.modules()}
-        for name, buffer in layer.named_buffers(recurse=False)
-    ]
-    try:
-        for layer, name, buffer in buffers:
-            setattr(layer, name, buffer.clone())
-        # A compiled function that met the counter would stay uncompiled for good.
-        with torch.compiler.set_stance("force_eager"), FlopCounterMode(display=False) as counter:
-            with runtime.autocast():
-                loss = named_terms(task.loss(batch, step.source))["loss"]
-            loss.backward()
-    finally:
-        task.model.zero_grad()
-        for layer, name, buffer in buffers:
-            setattr(layer, name, buffer)
+    batch = next(workload.loader.load([part]))
+    # A compiled function that met the counter would stay uncompiled for good.
+    with torch.compiler.set_stance("force_eager"), FlopCounterMode(display=False) as counter:
+        try_out(workload, batch, step.source, step.step, phases)
     return int(counter.get_total_flops()) / len(part.indices)

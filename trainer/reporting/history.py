@@ -48,13 +48,12 @@ class History:
 
 def training_row(state: TrainState, plan: DataPlan, progress: Progress, grad_norm: float) -> Row:
     """Closes the window over which the loss terms are averaged."""
-    groups = enumerate(state.optimizer.param_groups)
     row: Row = {
         "kind": "train",
         **_position(state.step, plan),
         "terms": state.board.close_window(),
         "moving_averages": state.board.moving_averages(),
-        "lr": {str(group.get("name", index)): float(group["lr"]) for index, group in groups},
+        "lr": {label: float(rate) for label, rate in state.rates().items()},
         "grad_norm": grad_norm,
         "samples_per_second": progress.samples_per_second,
         "world_size": progress.world_size,
@@ -71,4 +70,4 @@ def validation_row(step: int, plan: DataPlan, scores: Mapping[str, float]) -> Ro
 
 def _position(step: int, plan: DataPlan) -> Row:
     samples = plan.samples_after(step)
-    return {"step": step, "samples": samples, "epoch": step / plan.steps_per_epoch, "time": time.time()}
+    return {"step": step, "samples": samples, "epoch": float(plan.epochs_after(step)), "time": time.time()}

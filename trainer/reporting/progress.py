@@ -8,8 +8,8 @@ from trainer.reporting.timing.meter import Meter
 from trainer.reporting.timing.speed import Speed
 from trainer.run.journal import finite_or_none
 from trainer.run.records import Activity, BestScore, Progress
+from trainer.training.passes.result import StepResult
 from trainer.training.state import TrainState
-from trainer.training.step import StepResult
 from trainer.training.workload import Workload
 
 SPEED_WINDOW_STEPS = 200
@@ -45,7 +45,8 @@ class ProgressTracker:
 
     def stepped(self, result: StepResult) -> None:
         self._speed.add(result.seconds, result.plan.source, result.plan.samples, result.count)
-        self._loss = result.terms.get("loss", self._loss)
+        of_phases = [mean for name, mean in result.terms.items() if name.endswith("/loss")]
+        self._loss = result.terms.get("loss", sum(of_phases) if of_phases else self._loss)
 
     def now(self) -> Progress:
         state, total, saver = self._state, self._workload.total_steps, self._saver

@@ -24,8 +24,8 @@ from trainer.sinks.processes import Sinks
 from trainer.storage import StorageError
 from trainer.storage.publisher import Publisher
 from trainer.storage.retry import retry_for
+from trainer.training.passes.result import StepResult
 from trainer.training.state import TrainState
-from trainer.training.step import StepResult
 from trainer.training.validation import Validated
 from trainer.training.workload import Workload
 
@@ -46,6 +46,7 @@ class Reporter:
         self._progress_key = f"{submission.folder}/progress.json"
         self._group = Group()
         self._last_step: tuple[float, int] | None = None
+        self._told_of_scoring_alone = False
         self.history = History(publisher)
         self.meter = Meter(submission, counters)
         self.progress = ProgressTracker(workload, state, saver, self.meter)
@@ -111,6 +112,13 @@ class Reporter:
         row = validation_row(self._state.step, self._workload.plan, validated.scores)
         self._log(row, console.validation_line(row))
         publish_previews(self._publisher, self._state.step, validated.previews)
+        if validated.scored_alone and self._writes and not self._told_of_scoring_alone:
+            self._told_of_scoring_alone = True
+            self.events.record(
+                "scored-alone",
+                "evaluate() keeps state for summarize(), so one worker scores the whole set. "
+                "Return columns from it to have all workers share that.",
+            )
 
     def conclude(self, state: State) -> None:
         patience = self._workload.config.checkpoint.max_age

@@ -8,7 +8,7 @@ from trainer.config.model import RunConfig
 from trainer.errors import ConfigError
 from trainer.run.catalog import Catalog
 from trainer.run.folder import RunFolder, Submission
-from trainer.run.identity import refuse_changes, settle_micro_batch, spec_identity
+from trainer.run.identity import accept_changes, settle_micro_batch, spec_identity
 from trainer.run.records import Failure, Outcome, Submitted
 from trainer.version import own_version
 
@@ -37,7 +37,7 @@ def resolve(config: C, run: RunFolder | None, most_workers: int) -> C:
     config = config.model_copy(update={"train": config.train.model_copy(update={"micro_batch_size": size})})
     if saved:
         now = spec_identity(config)
-        refuse_changes({name: saved.get(name, value) for name, value in now.items()}, now)
+        accept_changes({name: saved.get(name, value) for name, value in now.items()}, now, config.train)
     return config
 
 

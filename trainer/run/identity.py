@@ -2,13 +2,17 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainer.config import Config
+from trainer.config.model import Train
 from trainer.errors import ConfigError
 
-LENGTH_OF = "the length of"
-"""Starts a key that every version has for each source. So one that is absent means another mixture."""
+LENGTH_OF, SAMPLING_OF = "the length of", "the sample weights of"
+"""These start keys that no version leaves out for a source that has the thing. So absence is a change."""
+WEIGHT_OF, SHUFFLING_OF, MICRO_BATCH_OF = "the weight of", "the shuffling of", "the micro-batch size of"
+_DATA = (LENGTH_OF, SAMPLING_OF, WEIGHT_OF, SHUFFLING_OF, "train.drop_last")
+_MICRO_BATCH = (MICRO_BATCH_OF, "train.micro_batch_size")
 
 
 def spec_identity(config: Config) -> dict[str, Any]:
@@ -22,26 +26,67 @@ def spec_identity(config: Config) -> dict[str, Any]:
     }
 
 
-def refuse_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    changes = [
-        f"{name} was {before.get(name, 'absent')} and is now {now.get(name, 'absent')}"
-        for name in {**before, **now}
-        if before.get(name) != now.get(name)
-    ]
-    if changes:
-        listed = "; ".join(changes[:5]) + (f"; and {len(changes) - 5} more" if len(changes) > 5 else "")
+def refuse_changes(before: Mapping[str, Any], now: Mapping[str, Any], *, remedy: str = "") -> None:
+    if changes := _changes(before, now):
         raise ConfigError(
-            f"This would silently alter the run: {listed}. Undo the change, or give the run a new name "
-            "(train.init_from can start it from this one's weights)."
+            f"This would silently alter the run: {_listed(changes)}. Undo the change, or give the run a new "
+            f"name (train.init_from can start it from this one's weights).{remedy}"
         )
 
 
 def refuse_other_identity(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    """The keys are stored format. One that only this version, or only the saver's, knows is not compared."""
-    names = {
-        name for name in {**saved, **now} if (name in saved and name in now) or name.startswith(LENGTH_OF)
+    refuse_changes(*_comparable(saved, now))
+
+
+class Accepted(NamedTuple):
+    """In words. Empty where nothing has changed."""
+
+    data: str
+    micro_batch: str
+
+
+def accept_changes(saved: Mapping[str, Any], now: Mapping[str, Any], train: Train) -> Accepted:
+    """What a resume may change. It refuses the rest."""
+    saved, now = _comparable(saved, now)
+    changes = _changes(saved, now)
+    data = {name: words for name, words in changes.items() if name.startswith(_DATA)}
+    smaller = {
+        name: changes[name] for name in changes if name.startswith(_MICRO_BATCH) and now[name] < saved[name]
     }
-    refuse_changes(*({name: facts[name] for name in facts if name in names} for facts in (saved, now)))
+    accepted = (data if train.allow_new_data else {}) | ({} if train.bitwise else smaller)
+    remedies = {
+        " To go on with the new data, pass --set train.allow_new_data=true.": data,
+        " Without train.bitwise, a smaller micro-batch is allowed.": smaller,
+    }
+    refuse_changes(
+        *({name: facts[name] for name in facts if name not in accepted} for facts in (saved, now)),
+        remedy="".join(words for words, some in remedies.items() if some.keys() - accepted.keys()),
+    )
+    return Accepted(_listed(data), _listed(smaller))
+
+
+def _comparable(saved: Mapping[str, Any], now: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The keys are stored format. One that only this version, or only the saver's, knows is not compared."""
+
+    def shared(facts: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            name: facts[name] for name in facts if name in other or name.startswith((LENGTH_OF, SAMPLING_OF))
+        }
+
+    return shared(saved, now), shared(now, saved)
+
+
+def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        name: f"{name} was {before.get(name, 'absent')} and is now {now.get(name, 'absent')}"
+        for name in {**before, **now}
+        if before.get(name) != now.get(name)
+    }
+
+
+def _listed(changes: Mapping[str, str]) -> str:
+    more = f"; and {len(changes) - 5} more" if len(changes) > 5 else ""
+    return "; ".join(list(changes.values())[:5]) + more
 
 
 def settle_micro_batch(config: Config, saved: Mapping[str, Any] | None, most_workers: int) -> int:

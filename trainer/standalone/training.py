@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 
 from trainer.config import Config
 from trainer.devices.runtime import Runtime
-from trainer.distributed.engine_group import watch_engine_group
+from trainer.distributed.engine_group import default_group_denied, watch_engine_group
 from trainer.distributed.group import Group
-from trainer.errors import FatalError, GroupBroken
+from trainer.errors import GroupBroken
 from trainer.loop.trainer import Exit, Trainer
 from trainer.process import stop_signals
 from trainer.process.failures import describe_failure
@@ -38,6 +38,7 @@ def train_in_group(
         status = stack.enter_context(watched_status(submission, group, publisher))
         stack.enter_context(_stop_on_signals(status))
         watch_engine_group(group, status)
+        stack.enter_context(default_group_denied())
         try:
             workload = Workload(make_task(submission.task_config), submission.task_config, runtime)
             stack.callback(workload.loader.close)
@@ -55,7 +56,7 @@ def train_in_group(
             failure = describe_failure(error, status)
             with contextlib.suppress(StorageError):
                 submission.add_failure(failure)
-                if isinstance(error, FatalError):
+                if failure.kind != "exception":
                     submission.end(Outcome(state="failed", error=failure))
             raise
     preempted = Outcome(state="preempted", progress=trainer.reporter.progress.now())

@@ -2,6 +2,7 @@
 
 import base64
 import math
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -42,6 +43,12 @@ def flatten(state: Any) -> tuple[Any, dict[str, Tensor]]:
                 return [visit(item, f"{path}/{index}") for index, item in enumerate(value)]
             case tuple():
                 return {"$tuple": visit(list(value), path)}
+            case set() | frozenset():
+                return {"$set": visit(sorted(value, key=repr), path)}
+            case deque():
+                return {"$deque": [visit(list(value), path), value.maxlen]}
+            case torch.dtype():
+                return {"$dtype": str(value).removeprefix("torch.")}
             case Mapping():
                 pairs = [(key, visit(item, f"{path}/{key}".lstrip("/"))) for key, item in value.items()]
                 if all(isinstance(key, str) and not key.startswith("$") for key in value):
@@ -49,7 +56,7 @@ def flatten(state: Any) -> tuple[Any, dict[str, Tensor]]:
                 return {"$dict": [[visit(key, path), item] for key, item in pairs]}
         raise ConfigError(
             f"'{path}' is a {type(value).__name__}, which cannot be stored without pickle. "
-            "Use dense tensors, arrays, numbers, text, bytes, lists, tuples and dicts."
+            "Use dense tensors, arrays, numbers, text, bytes, lists, tuples, sets and dicts."
         )
 
     return visit(state, ""), tensors
@@ -67,6 +74,12 @@ def unflatten(skeleton: Any, tensors: Mapping[str, Tensor]) -> Any:
             return base64.b64decode(text)
         case {"$tuple": items}:
             return tuple(unflatten(items, tensors))
+        case {"$set": items}:
+            return set(unflatten(items, tensors))
+        case {"$deque": [items, longest]}:
+            return deque(unflatten(items, tensors), longest)
+        case {"$dtype": name} if isinstance(dtype := vars(torch).get(name), torch.dtype):
+            return dtype
         case {"$dict": pairs}:
             return dict(unflatten(pairs, tensors))
         case dict():

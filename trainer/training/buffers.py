@@ -4,6 +4,7 @@ Every micro-batch sees them as they were when the step began, whatever ran on th
 """
 
 import itertools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -18,40 +19,94 @@ class Buffers:
         paths = [path.rpartition(".") for path, _ in model.named_buffers() if path in saved]
         # Looked up anew each time, since a layer may rebind a buffer instead of writing into it.
         self._slots = [(model.get_submodule(owner), name) for owner, _, name in paths]
-        self._slots.sort(key=lambda slot: (-getattr(*slot).element_size(), str(getattr(*slot).dtype)))
         self._group = group
-        live = self._live()
-        lengths = (len(list(same)) for _, same in itertools.groupby(live, lambda buffer: buffer.dtype))
-        self._runs = [slice(*edges) for edges in itertools.pairwise([0, *itertools.accumulate(lengths)])]
-        self._at_start = [torch.empty_like(buffer) for buffer in live]
-        sizes = [buffer.nbytes for buffer in live]
-        self._message = torch.empty(sum(sizes), dtype=torch.uint8, device=group.device)
-        parts = zip(self._message.split(sizes), live, strict=False)
-        self._after_first = [part.view(buffer.dtype).view(buffer.shape) for part, buffer in parts]
+        self._resized: list[Tensor] | None = None
+        """What micro-batch 0 left, if that does not fit the message. An observer's first pass does this."""
+        self._of_joint_loss: list[Tensor] | None = None
+        self._lay_out()
+
+    def __bool__(self) -> bool:
+        return bool(self._slots)
+
+    @property
+    def resized(self) -> bool:
+        return self._resized is not None
 
     def begin_step(self) -> None:
+        self._resized = self._of_joint_loss = None
+        if not self._fit(self._live()):
+            self._lay_out()
         self._copy(self._at_start, self._live())
+
+    def after_joint_loss(self) -> None:
+        """What it changes (a queue of negatives, say) is kept too."""
+        self._of_joint_loss = self.copies()
+        self.rewind()
 
     def after_micro_batch(self, index: int) -> None:
         if index == 0:
-            self._copy(self._after_first, self._live())
+            kept = self._live()
+            if self._of_joint_loss:
+                kept = list(map(_latest, self._at_start, kept, self._of_joint_loss))
+            if self._fit(kept):
+                self._copy(self._after_first, kept)
+            else:
+                self._resized = [buffer.detach().clone() for buffer in kept]
         self.rewind()
 
     def rewind(self) -> None:
-        self._copy(self._live(), self._at_start)
+        self.assign(self._at_start)
 
     def start_exchange(self) -> None:
         if self._slots:
             self._group.start_broadcast(self._message, root=0)
 
+    def finish_exchange(self, *, resized: bool) -> None:
+        """`resized` is rank 0's."""
+        if resized:
+            own = [buffer.device for buffer in self._at_start]
+            self._resized = list(map(Tensor.to, self._group.decide(lambda: self._resized), own))
+
     def commit(self) -> None:
-        self._copy(self._live(), self._after_first)
+        self.assign(self._resized or self._after_first)
+
+    def copies(self) -> list[Tensor]:
+        return [buffer.detach().clone() for buffer in self._live()]
+
+    def assign(self, values: Sequence[Tensor]) -> None:
+        live = self._live()
+        if self._fit(live) and (values is self._at_start or self._fit(values)):
+            return self._copy(live, values)
+        for (module, name), value in zip(self._slots, values, strict=True):
+            setattr(module, name, value.clone())
+        return None
+
+    def _lay_out(self) -> None:
+        live = self._live()
+        self._shapes = [buffer.shape for buffer in live]
+        # Widest first, which keeps each aligned in the message.
+        order = sorted(range(len(live)), key=lambda i: (-live[i].element_size(), str(live[i].dtype)))
+        self._runs = [list(same) for _, same in itertools.groupby(order, lambda i: live[i].dtype)]
+        self._at_start = [torch.empty_like(buffer) for buffer in live]
+        sizes = [live[i].nbytes for i in order]
+        self._message = torch.empty(sum(sizes), dtype=torch.uint8, device=self._group.device)
+        parts = dict(zip(order, self._message.split(sizes), strict=False))
+        self._after_first = [parts[i].view(one.dtype).view(one.shape) for i, one in enumerate(live)]
 
     def _live(self) -> list[Tensor]:
         return [getattr(module, name) for module, name in self._slots]
 
-    def _copy(self, targets: list[Tensor], sources: list[Tensor]) -> None:
+    def _fit(self, values: Sequence[Tensor]) -> bool:
+        return [value.shape for value in values] == self._shapes
+
+    def _copy(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         """By dtype, since on a GPU a list of mixed ones takes a kernel for each tensor."""
         for run in self._runs:
             with torch.no_grad():
-                torch_private.foreach_copy_(targets[run], sources[run])
+                torch_private.foreach_copy_([targets[i] for i in run], [sources[i] for i in run])
+
+
+def _latest(at_start: Tensor, encoded: Tensor, joint: Tensor) -> Tensor:
+    if at_start.shape == encoded.shape == joint.shape:
+        return torch.where(joint == at_start, encoded, joint)
+    return encoded if joint.shape == at_start.shape else joint

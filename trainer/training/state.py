@@ -1,160 +1,189 @@
 """Everything that a step changes. Workers hold equal copies, and a checkpoint is one of them."""
 
-import copy
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from trainer.checkpoint.saver import Version
-from trainer.checkpoint.weights import load_weights
-from trainer.config import Config
-from trainer.devices.runtime import Runtime
+from trainer.checkpoint.weights import plain_name
 from trainer.errors import ConfigError
 from trainer.run.identity import refuse_changes
-from trainer.task import Task
+from trainer.tensors import shards
 from trainer.training.loss_scale import LossScale
-from trainer.training.optimizers import build_optimizer, quickest_step
+from trainer.training.saved.attributes import Attributes, load_task_state
+from trainer.training.saved.model import ModelState, parameters_of
+from trainer.training.saved.optimizer import is_optimizer, parameters_in
 from trainer.training.scoreboard import Scoreboard
+from trainer.training.update.averaging import Averaging
+from trainer.training.update.updater import Phase, Updater, choose_optimizers
+from trainer.training.workload import Workload
 
 
 class TrainState:
-    def __init__(self, task: Task, config: Config, runtime: Runtime) -> None:
-        self.task = task
+    def __init__(self, workload: Workload) -> None:
+        self._workload, task = workload, workload.task
         self.step = 0
-        self.board = Scoreboard()
-        self._names = {parameter: name for name, parameter in task.model.named_parameters()}
-        if not any(parameter.requires_grad for parameter in self._names):
+        self.board, self.scaler = Scoreboard(), LossScale()
+        self._names: dict[Tensor, str] = {p: plain_name(name) for name, p in task.model.named_parameters()}
+        if not any(parameter.requires_grad or workload.hooks.before_step for parameter in self._names):
             raise ConfigError("The task's model has no parameter to train.")
-        own = task.make_optimizer()
-        self.optimizer = own or build_optimizer(task.model, config.train.optimizer)
-        self.step_optimizer = own.step if own else quickest_step(self.optimizer)
-        self._groups_as_built = [dict(group) for group in self.optimizer.param_groups]
-        self.peak_rates = [float(group["lr"]) for group in self.optimizer.param_groups]
-        self.scaler = LossScale()
-        optimized = {parameter for group in self.optimizer.param_groups for parameter in group["params"]}
-        if not optimized <= self._names.keys():
-            raise ConfigError(
-                "make_optimizer() trains a parameter outside self.model, which would be neither "
-                "synchronised nor saved. Make it part of the model."
+        workload.enter(step=1)
+        choices = choose_optimizers(workload)
+        self.averaging = Averaging(task.model, workload.config.train.ema, [one.optimizer for one in choices])
+        ours = [part for one in choices for part in (one.optimizer, one.scheduler)]
+        self.attributes = Attributes(task, saved_elsewhere=ours)
+        kept = list(self.attributes.current().values())
+
+        updaters: dict[int, Updater] = {}
+        phases: dict[str | None, Phase] = {}
+        for choice in choices:
+            if id(choice.optimizer) not in updaters:
+                updaters[id(choice.optimizer)] = Updater(choice, workload, self._names, kept)
+            phases.setdefault(choice.phase, Phase(choice.phase, [])).updaters.append(
+                updaters[id(choice.optimizer)]
             )
-        for parameter in self._names.keys() - optimized:
+        self.updaters, self.phases = list(updaters.values()), list(phases.values())
+
+        self._stepped_by_task = {p for one in kept if is_optimizer(one) for p in parameters_in(one)}
+        trainable = {parameter for parameter in self._names if parameter.requires_grad}
+        self._left_out = trainable - self._optimized() - self._stepped_by_task
+        for parameter in self._left_out:
             parameter.requires_grad_(False)
-        self.parameters = [parameter for parameter in self._names if parameter.requires_grad]
-        trained = set(self.parameters)
-        self._bystanders = {name: p for name, p in _parameters_of(task).items() if p not in trained}
-        self.set_precision(runtime.precision)
+        self._model = ModelState(task)
+        self._trained_as_built = {parameter for parameter in self._optimized() if parameter.requires_grad}
+        self._set_trained(self._trained_as_built)
+        self.set_precision(workload.runtime.precision)
+
+    @property
+    def version(self) -> Version:
+        return self.step, self.board.validated_step
 
     def set_precision(self, precision: str) -> None:
         self.scaler.enabled = precision == "fp16"
         if self.scaler.enabled and any(parameter.dtype == torch.float16 for parameter in self.parameters):
             raise ConfigError("train.precision fp16 computes in fp16 from fp32 weights. Leave out .half().")
 
-    def refuse_stray_gradients(self) -> None:
-        for name, parameter in self._bystanders.items():
-            if parameter.grad is not None:
-                raise ConfigError(
-                    f"self.{name} gets a gradient, but would never be trained. To train it, make it part of "
-                    "self.model and leave it trainable in __init__. Or call requires_grad_(False) on it."
-                )
+    def rates(self) -> dict[str, Any]:
+        """Those of the latest update, by parameter group."""
+        return {label: rate for updater in self.updaters for label, rate in updater.rates.used.items()}
 
-    @property
-    def version(self) -> Version:
-        return self.step, self.board.validated_step
+    def run_hook(self, hook: Callable[[Any], object], argument: Any) -> None:
+        """Calls one that runs on every worker, and so may change the state."""
+        with self.attributes.none_added():
+            hook(argument)
+        untrained = self._optimized() - self._trained
+        for parameter in untrained & self._left_out:  # It has come with a new parameter group.
+            parameter.requires_grad_(True)
+        if thawed := {parameter for parameter in untrained if parameter.requires_grad}:
+            self._set_trained(self._trained | thawed)
+        for parameter in (*self.parameters, *self._bystanders):
+            parameter.grad = None
+
+    @contextlib.contextmanager
+    def scoring(self) -> Iterator[None]:
+        """Around a validation, in which workers do different things, and so must leave the rates alone."""
+
+        def schedules() -> list[Any]:
+            schedulers = [*(one.scheduler for one in self.updaters), *self.attributes.current().values()]
+            rates = [group.get("lr") for one in self.updaters for group in one.optimizer.param_groups]
+            return [*map(repr, rates), *(getattr(one, "last_epoch", None) for one in schedulers)]
+
+        before = schedules()
+        with self.averaging.applied():
+            yield
+        if schedules() != before:
+            raise ConfigError(
+                "evaluate() or summarize() steps a scheduler or sets a rate, but not every worker runs "
+                "them. Do that in after_validation(self, scores)."
+            )
+
+    def after_validation(self, scores: Mapping[str, float]) -> None:
+        for updater in self.updaters:
+            updater.after_validation(scores)
+        if hook := self._workload.hooks.after_validation:
+            self._workload.seed_globals("validated", self.step)
+            self.run_hook(hook, dict(scores))
+
+    def refuse_stray_gradients(self) -> None:
+        for parameter, name in self._bystanders.items():
+            if parameter.grad is None:
+                continue
+            remedy = (
+                "To train it, make it part of self.model, give it to the optimizer, and unfreeze it only in "
+                "before_step. Or call requires_grad_(False) on it."
+            )
+            if parameter in self._stepped_by_task:
+                remedy = (
+                    "Make it part of self.model, and return its optimizer in a list from make_optimizer()."
+                )
+            raise ConfigError(f"self.{name} gets a gradient, but would never be trained. {remedy}")
+
+    def refuse_what_needs_pickle(self) -> None:
+        shards.split(self.state_dict())
 
     def state_dict(self) -> dict[str, Any]:
-        # By name, so that changing the parameter groups between submits cannot mix the moments up.
-        moments = {
-            name: self.optimizer.state[p] for p, name in self._names.items() if p in self.optimizer.state
-        }
-        groups = zip(self.optimizer.param_groups, self._groups_as_built, strict=True)
+        first, *others = (updater.state_dict() for updater in self.updaters)
         return {
-            "model": self.task.model.state_dict(),
-            "optimizer": moments,
-            "optimizer_class": type(self.optimizer).__name__,
-            "optimizer_groups": [_evolved(group, as_built) for group, as_built in groups],
+            **self._model.state_dict(),
+            **first,
+            "other_optimizers": others,
+            "unfrozen": [self._names[p] for p in self.parameters if p not in self._trained_as_built],
+            "averaged": self.averaging.state_dict(),
             "scaler": self.scaler.state_dict(),
-            "task": self.task.state_dict(),
+            "task": self._workload.task.state_dict(),
+            "attributes": self.attributes.state_dict(),
             "scoreboard": dataclasses.asdict(self.board),
+            "earlier_data": self._workload.earlier_data,
             "step": self.step,
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        refuse_changes(shapes_of(saved["model"]), shapes_of(self.task.model.state_dict()))
-        refuse_changes(
-            {"the optimizer": saved["optimizer_class"]}, {"the optimizer": type(self.optimizer).__name__}
-        )
-        load_weights(self.task.model, saved["model"])
-        self.optimizer.state.clear()
-        for parameter, name in self._names.items():
-            if name in saved["optimizer"]:
-                self.optimizer.state[parameter] = self._beside(parameter, saved["optimizer"][name])
-        if len(saved["optimizer_groups"]) == len(self.optimizer.param_groups):
-            for group, values in zip(self.optimizer.param_groups, saved["optimizer_groups"], strict=True):
-                group.update(_owned(values))
+        """Keys that the first release did not write may be absent."""
+        optimizers = [saved, *saved.get("other_optimizers", ())]
+        refuse_changes(*({"the number of optimizers": len(some)} for some in (optimizers, self.updaters)))
+        self.load_for_scoring(saved)
+        for updater, one in zip(self.updaters, optimizers, strict=True):
+            updater.load_state_dict(one)
+        unfrozen = set(saved.get("unfrozen", ()))
+        self._set_trained(self._trained_as_built | {p for p, name in self._names.items() if name in unfrozen})
+        self.averaging.load_state_dict(saved.get("averaged", {}))
         self.scaler.load_state_dict(saved["scaler"])
-        load_task_state(self.task, saved["task"])
         self.board = Scoreboard(**saved["scoreboard"])
+
+    def load_for_scoring(self, saved: Mapping[str, Any]) -> None:
         self.step = saved["step"]
+        self._workload.follow(saved.get("earlier_data", []))
+        self._workload.enter(self.step)
+        self._model.load_state_dict(saved)
+        load_task_state(self._workload.task, saved["task"])
+        self.attributes.load_state_dict(saved.get("attributes", {}))
 
-    def _beside(self, parameter: Tensor, moments: Mapping[str, Any]) -> dict[str, Any]:
-        """Fused kernels walk memory in order, so a moment needs its parameter's very layout."""
-        group = next((g for g in self.optimizer.param_groups if g.get("fused") or g.get("capturable")), None)
-        placed = {}
-        for key, value in moments.items():
-            if key == "step" and group is None:
-                placed[key] = _owned(value)
-            elif isinstance(value, Tensor) and value.shape == parameter.shape:
-                placed[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
-            else:
-                placed[key] = _owned(value, parameter.device)
-        return placed
+    def absent_from(self, saved: Mapping[str, Any]) -> list[str]:
+        """What has state, but none in that checkpoint."""
+        absent = [
+            f"self.{name}"
+            for name, state in self.attributes.state_dict().items()
+            if name not in saved.get("attributes", {}) and (isinstance(state, Tensor) or state)
+        ]
+        return absent + ["the scheduler"] * bool(self.updaters[0].scheduler and not saved.get("scheduler"))
 
+    def _optimized(self) -> set[Tensor]:
+        optimized = {parameter for phase in self.phases for parameter in phase.parameters()}
+        if not optimized <= self._names.keys():
+            raise ConfigError(
+                "make_optimizer() trains a parameter outside self.model, which would not be "
+                "synchronised. Make it part of the model, for example with an nn.ModuleDict."
+            )
+        return optimized
 
-def shapes_of(weights: Mapping[str, Any]) -> dict[str, Any]:
-    tensors = {name: value for name, value in weights.items() if isinstance(value, Tensor)}
-    return {f"the shape of the model's {name}": list(value.shape) for name, value in tensors.items()}
-
-
-def load_task_state(task: Task, saved: Mapping[str, Any]) -> None:
-    if saved:
-        task.load_state_dict(_placed_like(saved, task.state_dict(), task.device))
-
-
-def _placed_like(saved: Any, current: Any, device: torch.device) -> Any:
-    """Each tensor where the task keeps its own, which need not be the model's device."""
-    if isinstance(saved, dict) and isinstance(current, Mapping):
-        return {key: _placed_like(item, current.get(key), device) for key, item in saved.items()}
-    if isinstance(saved, list | tuple) and isinstance(current, list | tuple) and len(saved) == len(current):
-        return type(saved)(_placed_like(*pair, device) for pair in zip(saved, current, strict=True))
-    return _owned(saved, current.device if isinstance(current, Tensor) else device)
-
-
-def _evolved(group: Mapping[str, Any], as_built: Mapping[str, Any]) -> dict[str, Any]:
-    """What an optimizer keeps in its groups as it runs. Their settings are the next submit's to choose."""
-    return {
-        key: value
-        for key, value in group.items()
-        if key not in ("params", "lr") and (isinstance(value, Tensor) or value is not as_built.get(key))
-    }
-
-
-def _parameters_of(task: Task) -> dict[str, nn.Parameter]:
-    found = {name: value for name, value in vars(task).items() if isinstance(value, nn.Parameter)}
-    for name, value in vars(task).items():
-        if isinstance(value, nn.Module):
-            found |= dict(value.named_parameters(name))
-    return found
-
-
-def _owned(value: Any, device: torch.device | None = None) -> Any:
-    """A copy that does not keep a whole downloaded shard alive."""
-    if isinstance(value, Tensor):
-        return value.to(device, copy=True)
-    if isinstance(value, dict):
-        return {key: _owned(item, device) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(_owned(item, device) for item in value)
-    return copy.copy(value)
+    def _set_trained(self, trained: set[Tensor]) -> None:
+        """A parameter that gets frozen stays among them, so that workers always sum the same gradients."""
+        self._trained = trained
+        self.parameters = [parameter for parameter in self._names if parameter in trained]
+        self._bystanders = {
+            p: name for name, p in parameters_of(self._workload.task).items() if p not in trained
+        }

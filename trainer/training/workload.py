@@ -1,25 +1,36 @@
 """A task and a spec, checked against each other and turned into step numbers."""
 
+import dataclasses
 import math
+from collections.abc import Mapping
+from fractions import Fraction
 from typing import Any
 
-from trainer.config import Config
+from trainer.config import Config, Interval
+from trainer.data.identity import facts_of, shapes_in
 from trainer.data.loader import Loader
-from trainer.data.plan import DataPlan
+from trainer.data.plan import DataPlan, SourceShape
 from trainer.data.sources import named_sources, shape_of
-from trainer.devices.runtime import Runtime
+from trainer.devices.runtime import Runtime, modules_of
 from trainer.errors import ConfigError
-from trainer.run.identity import LENGTH_OF, spec_identity
-from trainer.task import Task
+from trainer.inspection.generators import Generators
+from trainer.inspection.hooks import Hooks, mentions_collectives, overrides, takes
+from trainer.inspection.modes import enter_training_mode
+from trainer.process import seeds
+from trainer.process.failures import NO_COLLECTIVES
+from trainer.run.identity import spec_identity
+from trainer.task import Context, Source, Task
 from trainer.training.optimizers import rate_factor
 
 LARGEST_TRANSFORM = 256 * 2**20
 """A task may share a module with its dataset, and loader processes cannot use a GPU. So smaller modules than
 this move only once those are forked. Larger ones move first, or the forks would keep a copy of them."""
+_DEFAULT_DECAY = Interval(Fraction(10), "percent")
+_NO_CONTEXT = Context(0, 0, 0)
 
 
 class Workload:
-    """What never changes while a run trains, once its workers have agreed on the runtime's precision."""
+    """What never changes while a run trains, once its workers have agreed on its precision and its past."""
 
     def __init__(self, task: Task, config: Config, runtime: Runtime) -> None:
         self.task, self.config, self.runtime = task, config, runtime
@@ -31,18 +42,22 @@ class Workload:
         }
         if not shapes:
             raise ConfigError(f"{type(task).__name__}.__init__ must set self.train_data to a dataset.")
-        if not _overrides(task, "loss"):
-            raise ConfigError(f"{type(task).__name__} must define loss(self, batch, source).")
+        self.joint_sources = _joint_sources(task, train_sources)
+        has_chosen = self.joint_sources or any(one.joint is not None for one in train_sources.values())
+        self._leaves_joint_loss_unused = _has_joint_loss(task) and not has_chosen
         if config.validation.best and not self.val_sources:
             raise ConfigError(f"validation.best is set, but {type(task).__name__} has no val_data.")
-        self.plan = DataPlan(shapes, config.train.seed)
-        self.total_steps = self.plan.steps_in(config.train.duration)
-        warmup, early_stop = config.train.schedule.warmup, config.validation.early_stop
-        self._warmup_steps = self.plan.steps_in(warmup) if warmup else 0
-        earliest = early_stop and early_stop.min_duration
-        self.earliest_stop = self.plan.steps_in(earliest) if earliest else 0
-        self.counts_itself = _overrides(task, "count")
-        self.customises_update = _overrides(task, "after_step") or _overrides(task, "make_optimizer")
+        enter_training_mode(task.model)
+        self._shapes = shapes
+        self.follow([])
+        self.hooks = Hooks(task)
+        self.counts_itself = overrides(task, "count")
+        self.has_after_step = overrides(task, "after_step")
+        self.has_hooks = bool(self.has_after_step or self.hooks.before_step or self.hooks.after_validation)
+        self.customises_update = self.has_after_step or overrides(task, "make_optimizer")
+        self.datasets = [one.dataset for one in (*train_sources.values(), *self.val_sources.values())]
+        data = {id(one) for one in (task.train_data, task.val_data, *self.datasets)}
+        self.generators = Generators([task], enters=lambda held: id(held) not in data)
 
         on_gpu = runtime.device.type == "cuda"
         processes = config.train.loader_workers
@@ -57,8 +72,44 @@ class Workload:
         self.loader = Loader(sources, processes=processes, prefetch=prefetch, pinned=on_gpu)
         runtime.place(task)
 
+    def follow(self, earlier_data: list[dict[str, Any]]) -> None:
+        """Plans the run, given the `sources` that it had `until` each change of its data."""
+        train, early_stop = self.config.train, self.config.validation.early_stop
+        self.earlier_data = earlier_data
+        earlier, start = None, 0
+        for era in earlier_data:
+            shapes = {name: SourceShape(**fields) for name, fields in era["sources"].items()}
+            earlier, start = DataPlan(shapes, train.seed, train.duration, earlier, start), era["until"]
+        self.plan = DataPlan(self._shapes, train.seed, train.duration, earlier, start)
+        self.total_steps = self.plan.total_steps
+        lengths = (
+            train.schedule.warmup,
+            train.schedule.decay or _DEFAULT_DECAY,
+            early_stop and early_stop.min_duration,
+        )
+        self._warmup_steps, self._decay_steps, self.earliest_stop = (
+            self.plan.steps_in(length) if length else 0 for length in lengths
+        )
+
+    def change_data(self, step: int, identity: Mapping[str, Any]) -> None:
+        """The steps up to that one had the data of this identity."""
+        sources = {
+            name: dataclasses.asdict(shape) for name, shape in shapes_in(identity, self._shapes).items()
+        }
+        self.follow([*self.earlier_data, {"until": step, "sources": sources}])
+
+    def enter(self, step: int, phase: str | None = None) -> None:
+        # A task of the first release may keep something of its own under that name.
+        if isinstance(getattr(self.task, "context", _NO_CONTEXT), Context):
+            self.task.context = Context(step, self.total_steps, self.plan.epoch_of(step), phase)
+
+    def seed_globals(self, *purpose: int | str) -> int:
+        seeds.seed_globals(seed := seeds.derive(self.config.train.seed, *purpose), self.runtime.device)
+        return seed
+
     def rate_factor(self, step: int) -> float:
-        return rate_factor(self.config.train.schedule, step, self._warmup_steps, self.total_steps)
+        schedule = self.config.train.schedule
+        return rate_factor(schedule, step, self._warmup_steps, self.total_steps, self._decay_steps)
 
     def count(self, batch: Any, source: str, samples: int) -> float:
         if not self.counts_itself:
@@ -69,16 +120,34 @@ class Workload:
         return count
 
     def identity(self) -> dict[str, Any]:
-        facts = spec_identity(self.config)
-        for name, shape in self.plan.sources.items():
-            label = "train_data" if len(self.plan.sources) == 1 else f"train_data['{name}']"
-            facts[f"{LENGTH_OF} {label}"] = shape.length
-            facts[f"the batch size of {label}"] = shape.batch_size
-            facts[f"the micro-batch size of {label}"] = shape.micro_batch_size
-            facts[f"the weight of {label}"] = float(shape.weight)
-            facts[f"the shuffling of {label}"] = bool(shape.shuffle)
-        return facts
+        return spec_identity(self.config) | facts_of(self.plan.sources)
+
+    def warnings(self) -> list[str]:
+        """Of code that may not do what its author expects, and that the first release accepted."""
+        task, found = self.task, list(self.hooks.warnings)
+        if self._leaves_joint_loss_unused:
+            found.append(
+                f"{type(task).__name__}.joint_loss is not used, since the task has loss(). "
+                "Remove that, or give its Source joint=True."
+            )
+        if mentions_collectives(task, [layer for module in modules_of(task) for layer in module.modules()]):
+            found.append(
+                f"The loss can gather across workers, but will see its micro-batch alone. {NO_COLLECTIVES}"
+            )
+        return found
 
 
-def _overrides(task: Task, method: str) -> bool:
-    return getattr(getattr(task, method), "__func__", None) is not getattr(Task, method)
+def _joint_sources(task: Task, sources: Mapping[str, Source]) -> set[str]:
+    has_loss = overrides(task, "loss")
+    joint = {name for name, one in sources.items() if (not has_loss if one.joint is None else one.joint)}
+    if joint and not _has_joint_loss(task):
+        either = "" if has_loss else "loss(self, batch, source), or "
+        raise ConfigError(
+            f"{type(task).__name__} must define {either}encode(self, batch, source) with "
+            "joint_loss(self, encoded, source)."
+        )
+    return joint
+
+
+def _has_joint_loss(task: Task) -> bool:
+    return all(takes(getattr(task, name, None), 2) for name in ("encode", "joint_loss"))

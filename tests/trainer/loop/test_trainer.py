@@ -210,8 +210,9 @@ def test_a_parameter_that_would_silently_never_be_trained_is_refused(make_run):
             super().__init__()
             self.model[0].requires_grad_(False)
 
-        def after_step(self, step):
+        def loss(self, batch, source):
             self.model[0].requires_grad_(True)
+            return super().loss(batch, source)
 
     for task, name in ((Outside, "head.weight"), (Thawing, "model.0.weight")):
         with pytest.raises(ConfigError, match=f"self.{name} gets a gradient, but would never be trained"):
@@ -257,9 +258,9 @@ def test_drop_last_spares_batch_norm_a_last_step_of_one_sample(make_run):
         return task
 
     run = make_run(train={"duration": "2 epochs"})
-    with pytest.raises(ValueError, match="more than 1 value"):
+    with pytest.raises(ConfigError, match=r"leave one sample alone.*train\.drop_last"):
         train(run, normed())
-    assert "train.drop_last" in run.folder.latest_submission().failures()[0].message
+    assert run.history() == []
     run.change(train={"drop_last": True})
     progress = train(run, normed()).progress
     assert (progress.step, progress.samples) == (4, 40)

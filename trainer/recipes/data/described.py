@@ -83,17 +83,25 @@ class DescribedImages:
 def collate(samples: list[tuple[Tensor, Record]], vocabulary: Vocabulary, max_words: int) -> dict[str, Any]:
     clips, records = zip(*samples, strict=True)
     lengths = torch.tensor([len(clip) for clip in clips])
-    same_image = _equal_pairs([record.frames for record in records])
-    same_text = _equal_pairs([tuple(words(record.texts[0])) for record in records])
+    keys = {
+        "image_keys": [tuple(map(str, record.frames)) for record in records],
+        "text_keys": [tuple(words(record.texts[0])) for record in records],
+    }
     return {
         "frames": pad_sequence(list(clips), batch_first=True),
         "frame_padding": torch.arange(int(lengths.max())) >= lengths[:, None],
         "text": vocabulary.encode([record.texts[0] for record in records], max_words),
         "question": vocabulary.encode([record.question for record in records], max_words),
-        "matches": same_image | same_text,
+        "matches": matches(**keys),
+        **keys,
         # No word holds a line break, so one string per sample can carry all its texts.
         "references": ["\n".join(" ".join(words(text) or text.split()) for text in r.texts) for r in records],
     }
+
+
+def matches(image_keys: Sequence[object], text_keys: Sequence[object]) -> Tensor:
+    """Which samples share their image or their text."""
+    return _equal_pairs(image_keys) | _equal_pairs(text_keys)
 
 
 def _equal_pairs(keys: Sequence[object]) -> Tensor:

@@ -60,9 +60,14 @@ class ImageTextTransformer(nn.Module):
             outputs["next_words"] = self._head(kind)(self._writer(seen, batch, kind)(written))
             outputs["keywords"] = self.keyword_head(_pool(seen))
         if kind in ("retrieval", "pretrain"):
-            cosines = self._embed(self.image_head, seen) @ self.embed_texts(batch["text"]).T
-            outputs["similarity"] = cosines.float() * self.log_sharpness.exp().clamp(max=100)
+            outputs["similarity"] = self.similarity(
+                self._embed(self.image_head, seen), self.embed_texts(batch["text"])
+            )
         return outputs
+
+    def similarity(self, images: Tensor, texts: Tensor) -> Tensor:
+        """The logit of each pair of an image's and a text's vector."""
+        return (images @ texts.T).float() * self.log_sharpness.exp().clamp(max=100)
 
     def embed_images(self, batch: Batch) -> Tensor:
         """A unit vector per sample, in the space of `embed_texts`."""

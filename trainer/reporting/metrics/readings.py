@@ -54,12 +54,10 @@ class Readings:
     def _take(self) -> Reading:
         progress, state = self._progress(), self._state
         averages = {name: total / count for name, (total, count) in state.board.smoothed.copy().items()}
-        groups = enumerate(state.optimizer.param_groups)
-        rates = {str(group.get("name", index)): group["lr"] for index, group in groups}
         return Reading(
             progress=progress.replace(validation=bounded(progress.validation), best=bounded(progress.best)),
             terms=tuple((*self._source_and_term(name), mean) for name, mean in bounded(averages).items()),
-            rates=bounded({name: rate for name, rate in rates.items() if isinstance(rate, float)}),
+            rates=bounded({name: rate for name, rate in state.rates().items() if isinstance(rate, float)}),
             grad_norm=self.grad_norm,
             loss_scale=self.loss_scale,
             checkpoint_interval=self._checkpoint_interval(progress),

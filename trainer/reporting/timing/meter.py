@@ -13,7 +13,7 @@ from trainer.storage.retry import retry_for
 
 if TYPE_CHECKING:
     from trainer.distributed.group import Group
-    from trainer.training.step import StepResult
+    from trainer.training.passes.result import StepResult
 
 _DATA, _COMPUTE, _COMMUNICATION = map(PHASES.index, ("data", "compute", "communication"))
 

@@ -1,0 +1,125 @@
+"""Ordinary PyTorch gives a plain loop's result: on one worker, on three, and across a kill and a resume."""
+
+import multiprocessing
+import os
+import signal
+from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module
+
+import pytest
+import safetensors.torch
+import torch
+from torch.utils.data import default_collate
+
+from tests.support.groups import fit_on
+from tests.support.runs import merged
+from tests.trainer.idioms import drawing, forms, keeping, optimizing, scoring  # noqa: F401
+from tests.trainer.idioms.plain_loop import BATCH, STEPS, VALIDATE_EVERY, VALIDATION_BATCH, train_plainly
+from tests.trainer.idioms.table import IDIOMS, RATE
+from trainer import fit
+from trainer.checkpoint.compare import compare
+from trainer.checkpoint.restore import read_state
+from trainer.checkpoint.weights import export
+from trainer.run.catalog import Catalog
+from trainer.run.journal import read_events, read_history
+from trainer.storage import open_storage
+from trainer.training.step import Stepper
+
+KILLED_IN = 7
+SLOW_IMPORTS = {
+    "transformers.optimization": ["no-rate", "warm-up-from-zero"],
+    "transformers.models.gpt2.modeling_gpt2 peft": ["PretrainedUnderPeft"],
+    "monai": ["MonaiMetric", "MonaiAugmentation"],
+    "torchmetrics": ["MetricObject", "MetricCollectionInTheModel", "MetricThatCannotBeAddedUp"],
+}
+
+
+@pytest.fixture(scope="session")
+def parent():
+    """A process that imports each library once and computes nothing, so that workers can be forked from it."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        yield pool
+
+
+def fork_workers(name, workers, spec, killed):
+    for modules in ("torch._dynamo", *(modules for modules, names in SLOW_IMPORTS.items() if name in names)):
+        for module in modules.split():
+            import_module(module)
+    return fit_on(workers, IDIOMS[name].task, spec, die_before_the_last_sum if killed else None, "fork")
+
+
+def die_before_the_last_sum():
+    """With phases, all but the last have then changed the weights."""
+
+    def exchange(stepper, passes, votes, real=Stepper._exchange):
+        if (passes.result.plan.step, passes.is_last_phase, passes.group.rank) == (KILLED_IN, True, 0):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return real(stepper, passes, votes)
+
+    Stepper._exchange = exchange
+
+
+def spec_of(idiom, folder, name, *, bitwise):
+    (folder / f"{name}-notes").mkdir(exist_ok=True)
+    train = {"duration": f"{STEPS} steps", "batch_size": BATCH, "micro_batch_size": 4, "threads": 1}
+    spec = {
+        "name": name,
+        "storage": str(folder),
+        "env": {"IDIOM_NOTES": str(folder / f"{name}-notes")},
+        "train": train | {"bitwise": bitwise, "optimizer": {"lr": RATE, "weight_decay": 0}},
+        "validation": {"every": f"{VALIDATE_EVERY} steps", "batch_size": VALIDATION_BATCH},
+        "logging": {"every": "1 step"},
+    }
+    return merged(spec, {"train": idiom.train, "validation": idiom.validation})
+
+
+def recorded_batches(notes):
+    batches = {}
+    for step in range(1, STEPS + 1):
+        parts = [torch.load(path) for path in sorted(notes.glob(f"{step}-*.pt"))]
+        batches[step] = default_collate([sample for part in parts for sample in zip(*part, strict=True)])
+    return batches
+
+
+def plainly_named(weights):
+    return {name.removeprefix("_orig_mod."): value for name, value in weights.items()}
+
+
+def assert_like_the_plain_loop(run, task, plain, tolerance):
+    def assert_close(actual, expected):
+        torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance, check_stride=False)
+
+    catalog = Catalog(open_storage(str(run)))
+    saved, history = read_state(catalog, catalog.select("last")), read_history(catalog.storage)
+    assert_close(saved["model"], plainly_named(task.model.state_dict()))
+    export(catalog, catalog.select("last"), run / "export.safetensors")
+    assert_close(safetensors.torch.load_file(run / "export.safetensors"), plainly_named(plain.exported))
+    for name, module in vars(task).items():
+        if isinstance(module, torch.nn.Module) and name != "model" and module.state_dict():
+            export(catalog, catalog.select("last"), run / "part.safetensors", name)
+            assert_close(safetensors.torch.load_file(run / "part.safetensors"), dict(module.state_dict()))
+    assert_close([row["scores"] for row in history if row["kind"] == "validation"], plain.scores)
+    rates = [sorted(set(row["lr"].values())) for row in history if row["kind"] == "train"]
+    torch.testing.assert_close(rates, list(map(sorted, plain.rates)), rtol=1e-6, atol=1e-12)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", IDIOMS)
+def test_an_idiom_gives_the_plain_loops_result(name, parent, tmp_path):
+    idiom = IDIOMS[name]
+    fit(idiom.task, **spec_of(idiom, tmp_path, "one", bitwise=False))
+    fit(idiom.task, **spec_of(idiom, tmp_path, "calm", bitwise=True))
+    three, killed = (spec_of(idiom, tmp_path, run, bitwise=run == "killed") for run in ("three", "killed"))
+    assert parent.submit(fork_workers, name, 3, three, False).result() == [0, 0, 0]
+    assert parent.submit(fork_workers, name, 3, killed, True).result() == [-signal.SIGKILL, 1, 1]
+    assert parent.submit(fork_workers, name, 2, killed, False).result() == [0, 0]
+
+    events = read_events(open_storage(str(tmp_path / "killed")))
+    assert [event["step"] for event in events if event["kind"] == "restored"] == [KILLED_IN - 1]
+    assert compare(str(tmp_path / "calm"), str(tmp_path / "killed"))["differing"] == []
+    recorded = recorded_batches(tmp_path / "one-notes") if idiom.draws else None
+    if recorded:
+        assert len(torch.cat([batch[3] for batch in recorded.values()]).unique()) == STEPS * BATCH
+    plain = train_plainly(task := idiom.task(), idiom, recorded)
+    for run in ("one", "three", "killed"):
+        assert_like_the_plain_loop(tmp_path / run, task, plain, idiom.tolerance)

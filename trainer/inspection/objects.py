@@ -1,0 +1,76 @@
+"""Walks the objects that others hold."""
+
+import contextlib
+import functools
+import itertools
+import numbers
+import os
+import types
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+_ATOMS = (str, bytes, numbers.Number, os.PathLike, types.NoneType, types.ModuleType, type)
+_LONG, _MOST_ITEMS = 100, 10_000
+"""A long collection is taken for data: skipped if it starts with a number or text, and else sampled."""
+
+
+def reachable(roots: Iterable[Any], enters: Callable[[Any], bool] = lambda _: True) -> Iterator[Any]:
+    """Each object once, nearest first. The walk ends at those for which `enters` is false."""
+    waiting, seen = deque(roots), dict[int, Any]()
+    while waiting:
+        found = waiting.popleft()
+        if id(found) not in seen and not isinstance(found, _ATOMS):
+            seen[id(found)] = found
+            yield found
+            if not isinstance(found, Tensor | np.ndarray) and enters(found):
+                waiting.extend(_held_by(found))
+
+
+def attributes_of(holder: Any) -> dict[str, Any]:
+    """An instance's own, slots included. None of its code is run."""
+    found = {}
+    for kind in type(holder).__mro__:
+        for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
+            if isinstance(slot, types.MemberDescriptorType):
+                with contextlib.suppress(AttributeError):
+                    found[name] = slot.__get__(holder)
+    with contextlib.suppress(AttributeError):
+        found |= object.__getattribute__(holder, "__dict__")
+    return found
+
+
+def filled_cells(function: types.FunctionType) -> list[types.CellType]:
+    cells = []
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):
+            _ = cell.cell_contents
+            cells.append(cell)
+    return cells
+
+
+def _held_by(holder: Any) -> Iterator[Any]:
+    match holder:
+        case dict():
+            yield from _sampled(dict.values(holder), dict.__len__(holder))
+        case list():
+            yield from _sampled(list.__iter__(holder), list.__len__(holder))
+        case tuple() | deque():
+            yield from _sampled(holder, len(holder))
+        case types.MethodType() | types.BuiltinMethodType():
+            yield holder.__self__
+        case functools.partial():
+            yield from (holder.func, holder.args, holder.keywords)
+        case types.FunctionType():
+            yield from (*filled_cells(holder), holder.__defaults__, holder.__kwdefaults__)
+        case types.CellType():
+            yield holder.cell_contents
+    yield from attributes_of(holder).values()
+
+
+def _sampled(items: Iterable[Any], length: int) -> list[Any]:
+    sample = list(itertools.islice(items, _MOST_ITEMS))
+    return [] if length > _LONG and isinstance(sample[0], str | bytes | numbers.Number) else sample

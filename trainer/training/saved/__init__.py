@@ -1,0 +1,1 @@
+"""How each part of the state is saved and taken back."""

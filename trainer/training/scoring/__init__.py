@@ -1,0 +1,1 @@
+"""How what `evaluate` returns or keeps reaches `summarize`."""
