@@ -3,6 +3,7 @@
 import dis
 import inspect
 import itertools
+import sys
 import types
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -62,9 +63,11 @@ def calls_itself(task: object, method: str) -> bool:
 
 
 def is_users_class(kind: type) -> bool:
-    """By its methods, since a class that was defined in a notebook has no file."""
-    functions = [function for value in vars(kind).values() if (function := _function_in(value))]
-    return any(is_users(function.__code__.co_filename) for function in functions)
+    """One from a notebook has no file."""
+    module = sys.modules.get(kind.__module__)
+    if file := getattr(module, "__file__", None):
+        return is_users(file)
+    return module is None or module.__name__ == "__main__"
 
 
 def _methods_of(kind: type) -> Iterator[tuple[str, types.FunctionType]]:

@@ -30,14 +30,11 @@ _MISTAKES = (
     TypeError,
     ZeroDivisionError,
 )
-_TORCHS_WORDS_FOR_MISTAKES = re.compile(
-    r"shapes cannot be multiplied|must match the size|size mismatch|is invalid for input of size|"
-    r"Sizes of tensors must match|to match target batch_size|must be the same as input size|"
-    r"expected input.* to have \d+ channels|must have the same dtype|[Ee]xpected (scalar type|dtype)|"
-    r"and (bias|weight) type .* should be the same|Expected all tensors to be on the same device|"
-    r"does not require grad|through the graph a second time|modified by an inplace operation|"
-    r"(too many|not enough) values to unpack"
+_OF_THE_MACHINE = re.compile(
+    r"CUDA|cu[A-Z]|CU[A-Z]+_|cusolver|NCCL|HIP|MIOpen|Triton|INTERNAL ASSERT|DataLoader worker|"
+    r"(?i:memory(?![ _](format|location))|allocat|file|stream|resource|thread|timed? ?out|connect)"
 )
+"""torch raises RuntimeError for a wrong shape and for a failing device alike."""
 _LOADER_FRAMES = re.compile(
     r'Original Traceback.*File "[^"]*/trainer/data/loader\.py"[^\n]*\n(?:    [^\n]*\n)*', re.DOTALL
 )
@@ -61,17 +58,28 @@ def describe_failure(error: BaseException, status: WorkerStatus) -> Failure:
 
 def _is_mistake(error: BaseException, status: WorkerStatus) -> bool:
     """Whether it is of a kind that the same code on the same samples raises again."""
-    files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+    frames = traceback.extract_tb(error.__traceback__)
     if isinstance(error.__cause__ or error.__context__, OSError):
         return False
-    if any(file.endswith("/trainer/data/loader.py") for file in files) or _LOADER_FRAMES.search(str(error)):
+    if any(one.filename.endswith("/trainer/data/loader.py") for one in frames) or _LOADER_FRAMES.search(
+        str(error)
+    ):
         # Once data has been read, a None or a missing key may be a file that is away for a moment.
         return isinstance(error, _MISTAKES) and status.step <= 1
-    if isinstance(error, _MISTAKES):
-        return any(map(is_users, files[next((i for i, file in enumerate(files) if is_ours(file)), 0) :]))
-    return isinstance(error, RuntimeError | ValueError) and bool(
-        _TORCHS_WORDS_FOR_MISTAKES.search(str(error))
-    )
+    if _first_of_the_users(frames) is None:
+        return False
+    if type(error) not in (RuntimeError, ValueError):
+        return isinstance(error, _MISTAKES)
+    # Who raises one of these two by hand, in a task or a library, may mean anything.
+    last = frames[-1]
+    is_an_operations = is_users(last.filename) and not (last.line or "raise").startswith("raise")
+    return (is_an_operations or "/torch/" in last.filename) and not _OF_THE_MACHINE.search(str(error))
+
+
+def _first_of_the_users(frames: traceback.StackSummary) -> int | None:
+    """Of those that we have called. A program that calls `fit` has frames before ours."""
+    entered = next((index for index, frame in enumerate(frames) if is_ours(frame.filename)), 0)
+    return next((index for index in range(entered, len(frames)) if is_users(frames[index].filename)), None)
 
 
 def _from_the_users_line(error: BaseException) -> list[str]:
@@ -79,9 +87,7 @@ def _from_the_users_line(error: BaseException) -> list[str]:
     if frames := _LOADER_FRAMES.search(str(error)):
         return ["Traceback (most recent call last):\n", str(error)[frames.end() :]]
     trace = traceback.TracebackException.from_exception(error)
-    files = [frame.filename for frame in trace.stack]
-    entered = next((index for index, file in enumerate(files) if is_ours(file)), 0)
-    del trace.stack[: next((i for i, file in enumerate(files) if i >= entered and is_users(file)), 0)]
+    del trace.stack[: _first_of_the_users(trace.stack) or 0]
     return list(trace.format())
 
 

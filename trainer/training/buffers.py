@@ -64,14 +64,20 @@ class Buffers:
     def finish_exchange(self, *, resized: bool) -> None:
         """`resized` is rank 0's."""
         if resized:
-            own = [buffer.device for buffer in self._at_start]
-            self._resized = list(map(Tensor.to, self._group.decide(lambda: self._resized), own))
+            self._resized = self.of_rank_0(self._resized)
+
+    def of_rank_0(self, own: list[Tensor] | None) -> list[Tensor]:
+        """The slow way, which needs no agreement on their shapes."""
+        return [buffer.to(self._group.device) for buffer in self._group.decide(lambda: own)]
 
     def commit(self) -> None:
         self.assign(self._resized or self._after_first)
 
     def copies(self) -> list[Tensor]:
         return [buffer.detach().clone() for buffer in self._live()]
+
+    def equal(self, values: Sequence[Tensor]) -> bool:
+        return all(map(torch.equal, self._live(), values))
 
     def assign(self, values: Sequence[Tensor]) -> None:
         live = self._live()

@@ -1,13 +1,14 @@
 """Scores the validation sets. Batches are cut before they are dealt out, so each sample counts once."""
 
 import contextlib
+import functools
 import numbers
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainer.data.plan import MicroBatch, share_of, validation_batches
 from trainer.devices.runtime import modules_of
@@ -19,9 +20,10 @@ from trainer.process import seeds
 from trainer.process.status import WorkerStatus
 from trainer.task import Task
 from trainer.tensors.batches import map_leaves
+from trainer.training.buffers import Buffers
 from trainer.training.scoreboard import qualified
 from trainer.training.scoring.columns import BatchScores, off_device, refuse_non_finite_loss, summarize
-from trainer.training.scoring.leftovers import Readable
+from trainer.training.scoring.leftovers import Readable, Undo
 from trainer.training.scoring.metric_objects import MetricObjects
 from trainer.training.workload import Workload
 
@@ -37,17 +39,31 @@ class Validated:
 
 def validate(workload: Workload, group: Group, status: WorkerStatus) -> Validated | None:
     """None if a worker was asked to stop meanwhile, since a validation may outlast the grace period."""
-    with _evaluating(workload.task), default_group_hidden(), contextlib.ExitStack() as cleanup:
-        validation = _Validation(workload, group, status, cleanup)
-        return validation.validated if all(map(validation.score, workload.val_sources)) else None
+    buffers = Buffers(nn.ModuleList(modules_of(workload.task)), group)
+    with contextlib.ExitStack() as unless_done:
+        unless_done.callback(buffers.assign, buffers.copies())
+        with _evaluating(workload.task), default_group_hidden(), contextlib.ExitStack() as cleanup:
+            validation = _Validation(workload, group, status, buffers, cleanup)
+            if not all(map(validation.score, workload.val_sources)):
+                return None
+        if validation.validated.scored_alone and buffers:
+            # Quantization's observers learn in eval mode too, and a plain loop keeps that.
+            buffers.assign(buffers.of_rank_0(buffers.copies()))
+        unless_done.pop_all()
+    return validation.validated
 
 
 class _Validation:
     def __init__(
-        self, workload: Workload, group: Group, status: WorkerStatus, cleanup: contextlib.ExitStack
+        self,
+        workload: Workload,
+        group: Group,
+        status: WorkerStatus,
+        buffers: Buffers,
+        cleanup: contextlib.ExitStack,
     ) -> None:
         self._workload, self._group, self._status, self._cleanup = workload, group, status, cleanup
-        self.validated = Validated()
+        self._buffers, self.validated = buffers, Validated()
         self._readable = Readable(workload.task, workload.datasets)
         self._metrics = MetricObjects(self._readable.objects())
         self._metrics.reset()
@@ -57,9 +73,10 @@ class _Validation:
         group, batches = self._group, _batches_of(self._workload, source)
         earlier = self._metrics.take()  # Of the sets before, unless `summarize` has reset them.
         share = share_of(len(batches), group.rank, group.size)
-        shares = self._gather(batches[share.start : share.stop], whole=group.size == 1)
-        if any(one["left_state"] for one in shares):
-            self.validated.scored_alone = True
+        if not self.validated.scored_alone:
+            shares = self._gather(batches[share.start : share.stop], whole=group.size == 1)
+            self.validated.scored_alone = any(one["left_state"] for one in shares)
+        if self.validated.scored_alone:
             shares = self._gather(batches if group.rank == 0 else [], whole=True)
         if any(one["stopped"] for one in shares):
             return False
@@ -79,6 +96,8 @@ class _Validation:
     def _gather(self, batches: Sequence[MicroBatch], *, whole: bool) -> list[dict[str, Any]]:
         """Unless these batches are the `whole` set, state that they leave is reported and taken out."""
         changes = self._readable.watch(apart_from=self._metrics.metrics)
+        if not whole:
+            changes = self._with_those_of_buffers(changes)
         own: dict[str, Any] = {"scores": [], "metrics": [], "stopped": False, "left_state": False}
         self._status.expect(self._workload.config.recovery.slow_timeout)
         with contextlib.ExitStack() as undoing:
@@ -107,6 +126,11 @@ class _Validation:
             torch.cuda.synchronize(self._workload.runtime.device)
         self._status.wait_for_others()
         return self._group.gather(own)
+
+    def _with_those_of_buffers(self, changes: Callable[[], list[Undo]]) -> Callable[[], list[Undo]]:
+        before = self._buffers.copies()
+        undo = functools.partial(self._buffers.assign, before)
+        return lambda: changes() + ([] if self._buffers.equal(before) else [undo])
 
     def _evaluate(self, planned: MicroBatch, batch: Any) -> BatchScores:
         count = self._workload.count(batch, planned.source, len(planned.indices))

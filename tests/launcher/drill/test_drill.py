@@ -30,3 +30,33 @@ def test_a_drill_finds_randomness_that_the_trainer_cannot_see(make_run):
     assert (
         "0 steps lost" in output and "the weights differ" in output and "private random generator" in output
     )
+
+
+HIDDEN_COUNTER = """
+
+class Counting(Probe):
+    '''Its counter reaches neither the weights nor a checkpoint, and a survivor would keep it.'''
+
+    updates = 0
+
+    def __init__(self, notes):
+        super().__init__(notes)
+        self.copy = nn.Linear(1, 1).requires_grad_(False)
+
+    def after_step(self, step):
+        super().after_step(step)
+        self.updates += 1
+        self.copy.bias.fill_(self.updates)
+
+    def summarize(self, columns, source):
+        return {"updates": self.updates}
+"""
+
+
+@pytest.mark.services
+def test_the_shortest_drill_finds_hidden_state_in_an_attribute_and_a_score(make_run):
+    run = make_run(task="probe.py:Counting")
+    run.append_to_task(HIDDEN_COUNTER)
+    findings = json.loads(run.launcher("drill", "--nodes", 2, "--faults", 1, "--json", expect=1).stdout)
+    assert findings["largest_difference"] == 0
+    assert {"attributes/copy/bias", "scores/step 18/updates"} <= set(findings["differing"])

@@ -15,20 +15,42 @@ def without_the_tied_copy(weights, path):
     safetensors.torch.save_file({name: value for name, value in weights.items() if name != "2.weight"}, path)
 
 
+def as_lightning_does(weights, path):
+    named = {f"net.{name}": value for name, value in weights.items()} | {"criterion.weight": torch.ones(2)}
+    torch.save({"state_dict": named, "epoch": 3, "hyper_parameters": {"lr": 0.1}}, path)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize(
     ("name", "save"),
     [
         ("w.safetensors", without_the_tied_copy),
         ("w.pt", torch.save),
+        ("w.pth.tar", torch.save),
+        ("weights", torch.save),
+        ("w.pth", lambda weights, path: torch.save({"params": weights}, path)),
+        ("w.pth", lambda weights, path: torch.save({"params": {}, "params_ema": weights}, path)),
+        ("last.ckpt", as_lightning_does),
+        ("w.pt", lambda weights, path: torch.save({f"_orig_mod.{k}": v for k, v in weights.items()}, path)),
         ("w.PTH", lambda weights, path: torch.save({"model": weights, "epoch": 3}, path)),
         ("w.pt", lambda weights, path: torch.save({f"module.{k}": v for k, v in weights.items()}, path)),
     ],
 )
-def test_weights_load_from_files_as_people_save_them(tmp_path, name, save):
+def test_weights_load_from_files_as_people_save_them(tmp_path, name, save, compiled):
     weights = {key: value + 1 for key, value in tied_model().state_dict().items()}
     save(weights, tmp_path / name)
-    start_from(model := tied_model(), str(tmp_path / name), S3())
+    model = tied_model()
+    start_from(torch.compile(model, backend="eager") if compiled else model, str(tmp_path / name), S3())
     assert_same_bits(dict(model.state_dict()), weights)
+
+
+def test_a_file_with_two_copies_of_the_model_is_refused(tmp_path):
+    weights = tied_model().state_dict()
+    torch.save(
+        {f"{copy}.{name}": weights[name] for copy in ("net", "ema") for name in weights}, tmp_path / "w.pt"
+    )
+    with pytest.raises(ConfigError, match=r"more than once: under net\. and ema\."):
+        start_from(tied_model(), str(tmp_path / "w.pt"), S3())
 
 
 class Trap:

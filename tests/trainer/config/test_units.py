@@ -17,6 +17,8 @@ from trainer.config.units import Interval, NodeRange
         (units.parse_length, "1.1k steps", Interval(1100, "steps")),
         (units.parse_length, "2M samples", Interval(2_000_000, "samples")),
         (units.parse_length, "0.1 epoch", Interval(Fraction(1, 10), "epochs")),
+        (units.parse_warmup, "2.5 %", Interval(Fraction(5, 2), "percent")),
+        (units.parse_period, "10%", Interval(10, "percent")),
         (units.parse_warmup, 0, Interval(0, "steps")),
         (units.parse_period, "5m", Interval(300, "seconds")),
         (units.parse_period, "5m samples", Interval(5_000_000, "samples")),
@@ -39,6 +41,8 @@ def test_quantities_are_read_as_typed(parse, typed, meant):
     ("parse", "typed", "advice"),
     [
         (units.parse_length, 10, "did you mean '10 steps' or '10 epochs'"),
+        (units.parse_length, "101%", "at most 100%"),
+        (units.parse_duration, "50%", "what percentages are shares of"),
         (units.parse_length, "0 steps", "more than zero"),
         (units.parse_length, "2.5 steps", "come whole"),
         (units.parse_length, "-1 epochs", "positive"),

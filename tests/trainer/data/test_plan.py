@@ -7,8 +7,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from trainer import Source
 from trainer.config import Interval
+from trainer.config.model import Train
 from trainer.data.plan import DataPlan, SourceShape, share_of, validation_batches
+from trainer.data.sources import shape_of
 from trainer.distributed.bitwise import finish_tree, subtrees
 
 ORDER = [7, 5, 1, 2, 3, 6, 0, 4]
@@ -97,3 +100,31 @@ def test_the_gradient_tree_adds_in_one_order_however_it_is_shared(leaves, worker
     assert [index for share in shares for index in share] == list(range(leaves)) and 0 in shares[0]
     held = {span: total(span) for share in shares for span in subtrees((0, leaves), share.start, share.stop)}
     assert torch.equal(finish_tree((0, leaves), held), total((0, leaves)))
+
+
+def test_weighted_samples_are_drawn_in_proportion_and_anew_each_epoch():
+    source = Source(range(4000), sample_weights=[0, 1, 3, 4] * 1000)
+    plan = DataPlan({"data": shape_of(source, Train(duration="1 step", batch_size=4000))}, seed=0)
+    first, second = (plan.micro_batch(plan.step(step), 0).indices for step in (1, 2))
+    shares = [sum(index % 4 == kind for index in first) / 4000 for kind in range(4)]
+    assert shares[0] == 0 and shares == pytest.approx([0, 1 / 8, 3 / 8, 4 / 8], abs=0.025)
+    assert first != second
+
+
+def test_percentages_are_shares_of_the_runs_steps():
+    plan = DataPlan({"data": SourceShape(50, 10, 10)}, 0, Interval(Fraction(6), "epochs"))
+    assert plan.steps_in(Interval(Fraction(5), "percent")) == 2
+    assert [step for step in range(31) if plan.is_due(step, Interval(Fraction(25), "percent"))] == [
+        8,
+        15,
+        23,
+        30,
+    ]
+
+
+def test_lengths_count_on_through_a_change_of_data():
+    earlier = DataPlan({"data": SourceShape(40, 10, 10)}, 0)
+    plan = DataPlan({"data": SourceShape(95, 10, 10)}, 0, Interval(Fraction(3), "epochs"), earlier, start=6)
+    assert (plan.steps_in(Interval(Fraction(1), "epochs")), plan.total_steps) == (4, 6 + 15)
+    assert [plan.samples_after(step) for step in (5, 6, 16)] == [50, 60, 155]
+    assert plan.steps_in(Interval(Fraction(156), "samples")) == 17

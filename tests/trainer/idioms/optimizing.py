@@ -11,12 +11,12 @@ from tests.trainer.idioms.table import RATE, Fitting, idiom, seeded
 
 def with_optimizer(name, make, **options):
     idiom(name, **options)(
-        type(name, (Fitting,), {"make_optimizer": lambda self: make(self.model.parameters())})
+        type("Own", (Fitting,), {"make_optimizer": lambda self: make(self.model.parameters())})
     )
 
 
 def with_scheduler(name, make):
-    idiom(name)(type(name, (Fitting,), {"make_scheduler": lambda self, optimizer: make(optimizer)}))
+    idiom(name)(type("Own", (Fitting,), {"make_scheduler": lambda self, optimizer: make(optimizer)}))
 
 
 def library(path):
@@ -40,7 +40,7 @@ with_optimizer("no-rate", library("transformers.optimization:Adafactor"))
 with_optimizer("tensor-rate", lambda parameters: optim.Adam(parameters, torch.tensor(RATE), foreach=False))
 with_optimizer("schedule-free", lambda p: library("schedulefree:AdamWScheduleFree")(p, 0.05, warmup_steps=5))
 with_optimizer(
-    "schedule-free-wrapper", lambda p: library("schedulefree:ScheduleFreeWrapper")(optim.RMSprop(p, 0.005))
+    "schedule-free-wrapper", lambda p: library("schedulefree:ScheduleFreeWrapper")(optim.SGD(p, 0.1))
 )
 
 

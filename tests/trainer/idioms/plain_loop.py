@@ -71,16 +71,16 @@ def train_plainly(task, idiom, recorded=None):
             average[name].data = decay * average[name].data + (1 - decay) * parameter.data
 
         if step % VALIDATE_EVERY == 0:
-            training = copy.deepcopy(task.model.state_dict())
+            training = copy.deepcopy(dict(task.model.named_parameters()))
             for optimizer in switching:
                 optimizer.eval()
             if decay:
                 task.model.load_state_dict(average, strict=False)
-            result.exported = copy.deepcopy(task.model.state_dict())
             result.scores.append(score(task))
+            result.exported = copy.deepcopy(task.model.state_dict())
             for optimizer in switching:
                 optimizer.train()
-            task.model.load_state_dict(training)
+            task.model.load_state_dict(training, strict=False)
             for plateau in plateaus:
                 plateau.step(result.scores[-1]["loss"])
             task.after_validation(result.scores[-1])

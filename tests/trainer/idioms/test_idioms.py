@@ -1,5 +1,6 @@
 """Ordinary PyTorch gives a plain loop's result: on one worker, on three, and across a kill and a resume."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -36,7 +37,7 @@ SLOW_IMPORTS = {
 
 @pytest.fixture(scope="session")
 def parent():
-    """A process that imports each library once and computes nothing, so that workers can be forked from it."""
+    """A process that imports each library once and computes nothing, to fork the workers from."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         yield pool
 
@@ -45,6 +46,7 @@ def fork_workers(name, workers, spec, killed):
     for modules in ("torch._dynamo", *(modules for modules, names in SLOW_IMPORTS.items() if name in names)):
         for module in modules.split():
             import_module(module)
+    gc.freeze()  # Or each worker's first collection would copy all of that.
     return fit_on(workers, IDIOMS[name].task, spec, die_before_the_last_sum if killed else None, "fork")
 
 

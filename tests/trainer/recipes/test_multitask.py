@@ -1,8 +1,11 @@
+import copy
+
 import pytest
 import torch
 from safetensors.torch import save_file
 
 from tests.support.recipe_files import batch_of, scores_of, write_photos, write_rows
+from trainer import fit
 from trainer.errors import ConfigError
 from trainer.recipes.files.images import read_image
 from trainer.recipes.models.masked_vit import MaskedViT
@@ -115,3 +118,23 @@ def test_the_backbone_can_start_from_an_exported_autoencoder(build, tmp_path):
     save_file(autoencoder.state_dict(), tmp_path / "mae.safetensors")
     task = build(backbone_weights=tmp_path / "mae.safetensors")
     assert torch.equal(task.model.backbone(images), autoencoder.backbone(images))
+
+
+@pytest.mark.parametrize("kind", ["retrieval", "pretrain"])
+def test_negatives_from_the_whole_batch_give_one_plain_step_on_that_batch(build, tmp_path, kind):
+    task = build([*ROWS, {**ROWS[1], "caption": "one CAT"}], negatives="batch")
+    task.train_data, task.val_data = {kind: task.train_data[kind]}, None
+    plain = copy.deepcopy(task)
+    terms = plain.loss(batch_of(plain.train_data[kind]), kind)
+    terms["loss"].backward()
+    torch.optim.SGD(plain.model.parameters(), 0.1).step()
+
+    train = {
+        "duration": "1 step",
+        "batch_size": 5,
+        "micro_batch_size": 2,
+        "optimizer": {"name": "sgd", "lr": 0.1},
+    }
+    outcome = fit(task, name="run", storage=str(tmp_path), train=train)
+    assert outcome.progress.loss == pytest.approx(terms["loss"].item())
+    torch.testing.assert_close(task.model.state_dict(), plain.model.state_dict())

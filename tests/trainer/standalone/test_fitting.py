@@ -1,15 +1,21 @@
 """Under plain torchrun."""
 
+import os
+import random
 import signal
 import sys
 from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from tests.support.groups import fit_on
 from tests.support.ports import reserved_port
+from tests.support.runs import assert_same_bits
 from tests.support.tasks.probe import Probe
+from trainer import fit
+from trainer.errors import ConfigError
 
 
 @pytest.mark.services
@@ -52,3 +58,36 @@ def test_a_stored_error_holds_no_secret_and_any_file_name(make_run, monkeypatch)
         run.fit()
     (failure,) = run.folder.latest_submission().failures()
     assert failure.message == "OSError: *** was refused for caf\\udce9" and "hf_01" not in failure.traceback
+
+
+def settings_of(run):
+    return {key: value for key, value in run.spec.items() if key not in ("task", "args")}
+
+
+def test_a_task_that_is_given_to_a_finished_run_gets_its_state(make_run):
+    run = make_run(steps=3)
+    fit(trained := Probe(), **settings_of(run))
+    again = Probe()
+    assert fit(again, **settings_of(run)).state == "succeeded"
+    assert_same_bits(
+        [again.model.state_dict(), again.state_dict()], [trained.model.state_dict(), trained.state_dict()]
+    )
+
+
+def test_workers_that_nobody_has_started_are_refused(make_run):
+    with pytest.raises(ConfigError, match=r"resources\.workers is 2.*torchrun --nproc-per-node 2"):
+        fit(Probe, **settings_of(make_run(resources={"workers": 2})))
+
+
+def test_the_callers_process_is_left_as_it_was(make_run):
+    def facts():
+        flags = (
+            torch.are_deterministic_algorithms_enabled(),
+            torch.utils.deterministic.fill_uninitialized_memory,
+        )
+        environment = {name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"}
+        return environment, flags, torch.get_num_threads(), torch.get_rng_state().tolist(), random.getstate()
+
+    before = facts()
+    make_run(steps=2, env={"ONLY_FOR_THE_RUN": "1"}, train={"threads": 3}).fit()
+    assert facts() == before

@@ -51,8 +51,8 @@ def test_the_safetensors_library_reads_every_shard_and_tied_weights_are_stored_o
 
 
 def test_what_would_need_pickle_is_refused_by_its_path():
-    with pytest.raises(ConfigError, match="'task/seen/0' is a set"):
-        shards.pack({"task": {"seen": [{1}]}})
+    with pytest.raises(ConfigError, match="'task/seen/0' is a object"):
+        shards.pack({"task": {"seen": [object()]}})
 
 
 def test_workers_get_about_equal_bytes():

@@ -130,7 +130,7 @@ def _refuse_unfit(optimizer: Any, workload: Workload) -> None:
             f"make_optimizer() must return an optimizer, or a list or a dict of them, but gave a {name}. "
             "A scheduler comes from make_scheduler()."
         )
-    if not takes(optimizer.step, 0):
+    if not takes(type(optimizer).step, 1):
         raise ConfigError(_NO_CLOSURE.format(name))
     if isinstance(optimizer, torch.optim.SparseAdam):
         raise ConfigError(
