@@ -14,6 +14,7 @@ args:
     questions: {kind: qa, manifest: /data/questions/val.jsonl}
     clips: {kind: retrieval, manifest: /data/clips/val.jsonl}
   check_files: false
+  negatives: batch
   frames: 4
   width: 768
   depth: 12

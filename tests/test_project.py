@@ -2,12 +2,14 @@
 
 import json
 import re
+import signal
 import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
 
 import pytest
+import yaml
 
 from launcher.spec.model import load_spec
 
@@ -94,3 +96,59 @@ def test_the_code_in_the_task_guide_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec("\n".join(blocks), {"__name__": "guide"})
     assert (tmp_path / "runs" / "parity" / "summary.json").exists()
+
+
+def test_each_snippet_of_the_porting_guide_trains_and_resumes_to_the_same_bits(tmp_path):
+    from trainer import fit
+    from trainer.checkpoint.compare import compare
+
+    text = (ROOT / "docs" / "porting.md").read_text().partition("## Beyond one loss")[2]
+    blocks = re.findall(r"```python\n(.*?)```", text, flags=re.DOTALL)
+    exec("\n".join(blocks), names := {"__name__": "guide"})
+    (with_ema,) = map(yaml.safe_load, re.findall(r"```yaml\n(.*?)```", text, flags=re.DOTALL))
+    cases = [(re.search(r"class (\w+)", block)[1], {}) for block in blocks[1:]] + [
+        ("Base", with_ema["train"])
+    ]
+
+    def interrupted(task):
+        def after_step(self, step):
+            task.after_step(self, step)
+            if step == 14:
+                signal.raise_signal(signal.SIGTERM)
+
+        return type(task.__name__, (task,), {"after_step": after_step})
+
+    for name, settings in cases:
+        spec = {
+            "storage": str(tmp_path / name),
+            "train": {"duration": "20 steps", "batch_size": 16, **settings},
+        }
+        spec |= {"validation": {"every": "4 steps", "at_start": True}}
+        calm = fit(names[name], name="calm", **spec)
+        assert fit(interrupted(names[name]), name="resumed", **spec).state == "preempted"
+        fit(names[name], name="resumed", **spec)
+        assert calm.state == "succeeded"
+        assert compare(*(f"{spec['storage']}/{run}" for run in ("calm", "resumed")))["differing"] == [], name
+    assert len(cases) == 11
+
+
+@pytest.mark.parametrize(
+    ("name", "steps", "score", "least"),
+    [
+        ("gan", 300, "recognised", 0.3),
+        ("diffusion", 300, "recognised", 0.7),
+        ("contrastive", 15, "recall_at_5", 0.1),
+    ],
+)
+def test_an_example_learns_far_beyond_chance(tmp_path, name, steps, score, least):
+    overrides = [
+        f"storage={tmp_path}",
+        f"train.duration={steps} steps",
+        "train.threads=1",
+        "validation.every=null",
+    ]
+    overrides += ["train.ema=0.9"] * (name == "diffusion")
+    from trainer.standalone.fitting import run_standalone
+
+    spec = load_spec(ROOT / "examples" / f"{name}.yaml", overrides)
+    assert run_standalone(spec.config()).progress.validation[score] > least

@@ -7,9 +7,9 @@ from typing import Any
 
 from trainer.checkpoint.restore import Restored, restore_newest, restore_since
 from trainer.checkpoint.saver import Saver
-from trainer.checkpoint.weights import start_from
 from trainer.devices.runtime import HALVES
 from trainer.distributed.group import Group
+from trainer.loop.initial_weights import load_initial_weights
 from trainer.process.status import WorkerStatus
 from trainer.reporting.flops import peak_tflops
 from trainer.reporting.reporter import Reporter
@@ -108,7 +108,10 @@ class Synchronizer:
         if restored:
             notes += self._resume(restored)
         elif config.train.init_from and group.rank == 0:
-            start_from(workload.task.model, config.train.init_from, config.s3)
+            stale = load_initial_weights(workload, self._state, config.train.init_from)
+            notes += [
+                ("task", f"WARNING: {path} keeps the weights from before train.init_from") for path in stale
+            ]
         for kind, message in notes if group.rank == 0 else ():
             self._reporter.events.record(kind, message, step=self._state.step)
         self._status.expect(config.recovery.slow_timeout)

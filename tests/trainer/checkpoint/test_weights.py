@@ -3,10 +3,12 @@
 import pytest
 import safetensors.torch
 import torch
+from torch.optim.swa_utils import AveragedModel
 
 from tests.support.runs import assert_same_bits
-from tests.support.tasks.small import tied_model
-from trainer.checkpoint.weights import start_from
+from tests.support.tasks.small import Tokens, tied_model
+from trainer import fit
+from trainer.checkpoint.weights import read_weights, start_from
 from trainer.config.model import S3
 from trainer.errors import ConfigError
 
@@ -85,3 +87,20 @@ def test_another_run_gives_the_start_and_is_ignored_once_there_is_a_checkpoint(m
     run.change(train={"duration": "4 steps"})
     run.fit()
     assert_same_bits(run.state()["model"]["embed.weight"], weights)
+
+
+def test_a_copy_of_the_model_starts_from_the_same_weights_or_is_named(make_run, tmp_path):
+    task, run = (
+        Tokens(),
+        make_run(steps=2, train={"init_from": str(tmp_path / "w.pt"), "ema": 0.9, "optimizer": {"lr": 0}}),
+    )
+    task.average, loose = AveragedModel(task.model), task.model[0].weight.detach().clone()
+    task.state_dict = lambda: {"loose": loose}
+    torch.save(
+        weights := {key: value + 1 for key, value in tied_model().state_dict().items()}, tmp_path / "w.pt"
+    )
+    fit(task, **{key: value for key, value in run.spec.items() if key not in ("task", "args")})
+
+    assert_same_bits(dict(task.average.module.state_dict()), weights)
+    assert_same_bits(read_weights(run.folder.url, S3(), "key"), weights)
+    assert [event["message"].split()[1] for event in run.events("task")] == ["task/loose"]
