@@ -135,7 +135,7 @@ def test_each_snippet_of_the_porting_guide_trains_and_resumes_to_the_same_bits(t
 @pytest.mark.parametrize(
     ("name", "steps", "score", "least"),
     [
-        ("gan", 300, "recognised", 0.3),
+        ("gan", 700, "recognised", 0.5),
         ("diffusion", 300, "recognised", 0.7),
         ("contrastive", 15, "recall_at_5", 0.1),
     ],

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from trainer.checkpoint.restore import read_state
-from trainer.checkpoint.weights import export, scored_weights
+from trainer.checkpoint.weights import export, load_weights, scored_weights
 from trainer.config import Config
 from trainer.devices.runtime import set_up_process
 from trainer.distributed.group import Group
@@ -34,7 +34,8 @@ def evaluate(config: Config, catalog: Catalog, manifest: Manifest) -> dict[str, 
         if not workload.val_sources:
             raise ConfigError("The task has no val_data to evaluate on.")
         saved = read_state(catalog, manifest)
-        TrainState(workload).load_for_scoring(saved | {"model": scored_weights(saved)})
+        TrainState(workload).load_for_scoring(saved)
+        load_weights(workload.task.model, scored_weights(saved))
         validated = validate(workload, Group(device=runtime.device), WorkerStatus())
         assert validated
         return validated.scores

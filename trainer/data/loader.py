@@ -11,17 +11,18 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 from trainer import torch_private
 from trainer.data.plan import MicroBatch
+from trainer.inspection.changes import Watch
 from trainer.inspection.generators import Generators
 from trainer.process import seeds
 from trainer.process.stop_signals import STOP_SIGNALS
-from trainer.task import Source
+from trainer.task import Source, Task
 from trainer.tensors.batches import map_leaves
 
 
 class _Fetcher(Dataset[Any]):
     def __init__(self, sources: Mapping[str, Mapping[str, Source]]) -> None:
         self._sources = sources
-        self._generators = {
+        self.generators = {
             (split, name): Generators([source.dataset, source.collate])
             for split, named in sources.items()
             for name, source in named.items()
@@ -31,7 +32,7 @@ class _Fetcher(Dataset[Any]):
         if job is None:
             return None
         source = self._sources[job.split][job.source]
-        self._generators[job.split, job.source].reseed(job.seed)
+        self.generators[job.split, job.source].reseed(job.seed)
         if source.reseed:
             source.reseed(seeds.derive(job.seed, "reseed") >> 32)
         seeds.seed_globals(job.seed)
@@ -57,6 +58,7 @@ class Loader:
         self, sources: Mapping[str, Mapping[str, Source]], *, processes: int, prefetch: int, pinned: bool
     ) -> None:
         self._fetcher = _Fetcher(sources)
+        self.generators = [one for some in self._fetcher.generators.values() for one in some.found]
         self._jobs = _Jobs()
         self._loader: DataLoader[Any] | None = None
         if processes:
@@ -75,11 +77,23 @@ class Loader:
             )
             # Forked now, they inherit no group's sockets, which must close when the group is dropped.
             iter(self._loader)
+            data = {
+                split: [(one.dataset, one.collate) for one in named.values()]
+                for split, named in sources.items()
+            }
+            self._as_forked = Watch([(data, None)], skips=_is_bulk, numbers=False)
 
     @property
     def reads_ahead(self) -> bool:
         """Otherwise a batch is read when its turn comes, and sees what `after_step` did to the dataset."""
         return self._loader is not None
+
+    def catch_up(self) -> bool:
+        """Loader processes have the data as it was at their fork. Returns whether they had to go."""
+        if self._loader is None or not self._as_forked.changes():
+            return False
+        self.close()
+        return True
 
     def load(self, jobs: Iterable[MicroBatch | None]) -> Iterator[Any]:
         """The batches, in order. A later call ends the iterator of an earlier one."""
@@ -103,6 +117,13 @@ class Loader:
             return self._fetcher[job]
         finally:
             torch.set_num_threads(threads)
+
+
+def _is_bulk(value: Any) -> bool:
+    """Too much to look through after every step, or no part of the data."""
+    return isinstance(value, Task | torch.nn.Module) or (
+        isinstance(value, dict | list | tuple | set) and len(value) > 100
+    )
 
 
 def _pinnable(leaf: Any) -> Any:

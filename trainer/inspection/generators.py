@@ -2,12 +2,14 @@
 
 import contextlib
 import random
+import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
+from trainer.inspection.code import mentions
 from trainer.inspection.objects import reachable
 from trainer.process import seeds
 
@@ -20,31 +22,57 @@ class Generators:
         # MONAI's transforms share one that their class keeps.
         classes = dict.fromkeys(base for kind in dict.fromkeys(map(type, objects)) for base in kind.__mro__)
         objects += [value for kind in classes for value in vars(kind).values()]
-        found = {id(one): one for one in objects if isinstance(one, _KINDS) and not _is_left_alone(one)}
+        found = {id(one): one for one in objects if is_own_generator(one)}
         # Those that start alike stay in step, as the transforms of an image and of its mask must.
         streams: dict[str, int] = {}
-        self._found = [(one, streams.setdefault(_fingerprint(one), len(streams))) for one in found.values()]
+        self.found = list(found.values())
+        self._streams = [streams.setdefault(_fingerprint(one), len(streams)) for one in self.found]
 
     def reseed(self, seed: int) -> None:
-        for generator, stream in self._found:
+        for generator, stream in zip(self.found, self._streams, strict=True):
             _seed(generator, seeds.derive(seed, "generator", stream))
 
     @contextlib.contextmanager
     def borrowed(self, seed: int) -> Iterator[None]:
         """Reseeds them for a while, so that what the task's hooks draw is the same on every worker."""
-        states = [_state_of(generator) for generator, _ in self._found]
+        states = list(map(_state_of, self.found))
         self.reseed(seed)
         try:
             yield
         finally:
-            for (generator, _), state in zip(self._found, states, strict=True):
+            for generator, state in zip(self.found, states, strict=True):
                 _set_state(generator, state)
 
 
-def _is_left_alone(generator: Any) -> bool:
+class GeneratorState:
+    """Gives a generator the two methods by which state is saved."""
+
+    def __init__(self, generator: Any) -> None:
+        self._generator = generator
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"state": _state_of(self._generator)}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        _set_state(self._generator, saved["state"])
+
+
+def is_own_generator(value: Any) -> bool:
     """The global ones are seeded anyway."""
+    if not isinstance(value, _KINDS) or isinstance(value, random.SystemRandom):
+        return False
     in_use = (getattr(random.seed, "__self__", None), getattr(np.random.rand, "__self__", None))
-    return isinstance(generator, random.SystemRandom) or generator in (*in_use, torch.default_generator)
+    return value not in (*in_use, torch.default_generator)
+
+
+def named_as_globals(dataset: Any, collate: Any) -> list[str]:
+    """The generators that their code takes from its module."""
+    parts = [one for one in reachable([dataset, collate]) if callable(one) or hasattr(one, "__getitem__")]
+    functions = {f"f{n}": one for n, one in enumerate(parts) if isinstance(one, types.FunctionType)}
+    found = mentions(types.SimpleNamespace(**functions), functions, set(map(type, parts)))
+    return sorted(
+        {name for scope in found.scopes for name in found.names if is_own_generator(scope.get(name))}
+    )
 
 
 def _seed(generator: Any, seed: int) -> None:

@@ -26,7 +26,9 @@ class Hooks:
         method = getattr(self._task, name)
         if not overrides(self._task, name) or isinstance(method, nn.Module) or not callable(method):
             return None
-        if calls_itself(self._task, name):
+        # Setting the task up for a step is a hook's work, but a second scheduler would do harm.
+        setting_up = () if name == "make_scheduler" else ("__init__", "load_state_dict")
+        if calls_itself(self._task, name, apart_from=setting_up):
             reason = "the task calls it itself"
         elif not takes(method, 1):
             reason = f"it does not take just `{list(inspect.signature(getattr(Task, name)).parameters)[1]}`"

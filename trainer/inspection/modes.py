@@ -1,5 +1,6 @@
 """Which layers train in eval mode. That is the user's choice, unless the model just arrived so."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
@@ -15,8 +16,15 @@ def enter_training_mode(model: nn.Module) -> None:
         kept &= {layer for part in kept if _is_frozen(part) for layer in part.modules()}
     kept -= {layer for part in silent for layer in part.modules() if not _has_frozen_statistics(layer)}
     model.train()
-    for layer in kept:
-        layer.training = False
+    # What the model's own `train` has left in eval mode stays so.
+    set_modes({layer: layer.training and layer not in kept for layer in model.modules()})
+
+
+def set_modes(modes: Mapping[nn.Module, bool]) -> None:
+    """Parents come first. Through `train`, in which a layer may merge its weights or take them apart."""
+    for layer, training in modes.items():
+        if layer.training != training:
+            layer.train(training)
 
 
 def _pretrained_in_eval_mode(model: nn.Module) -> list[nn.Module]:

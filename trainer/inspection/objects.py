@@ -5,6 +5,7 @@ import functools
 import itertools
 import numbers
 import os
+import sys
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -30,6 +31,12 @@ def reachable(roots: Iterable[Any], enters: Callable[[Any], bool] = lambda _: Tr
                 waiting.extend(_held_by(found))
 
 
+def is_metric(value: Any) -> bool:
+    """One of torchmetrics', which only the task imports."""
+    library = sys.modules.get("torchmetrics")
+    return library is not None and isinstance(value, library.Metric | library.MetricCollection)
+
+
 def attributes_of(holder: Any) -> dict[str, Any]:
     """An instance's own, slots included. None of its code is run."""
     found = {}
@@ -43,12 +50,12 @@ def attributes_of(holder: Any) -> dict[str, Any]:
     return found
 
 
-def filled_cells(function: types.FunctionType) -> list[types.CellType]:
-    cells = []
-    for cell in function.__closure__ or ():
+def filled_cells(function: types.FunctionType) -> dict[str, types.CellType]:
+    cells = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):
             _ = cell.cell_contents
-            cells.append(cell)
+            cells[name] = cell
     return cells
 
 
@@ -65,7 +72,7 @@ def _held_by(holder: Any) -> Iterator[Any]:
         case functools.partial():
             yield from (holder.func, holder.args, holder.keywords)
         case types.FunctionType():
-            yield from (*filled_cells(holder), holder.__defaults__, holder.__kwdefaults__)
+            yield from (*filled_cells(holder).values(), holder.__defaults__, holder.__kwdefaults__)
         case types.CellType():
             yield holder.cell_contents
     yield from attributes_of(holder).values()

@@ -104,14 +104,12 @@ class Synchronizer:
 
     def _start_cold(self, group: Group, restored: Restored | None) -> None:
         workload, config = self._workload, self._workload.config
-        notes = [("task", f"WARNING: {words}") for words in workload.warnings()]
+        notes = []
         if restored:
-            notes += self._resume(restored)
+            notes = self._resume(restored)
         elif config.train.init_from and group.rank == 0:
-            stale = load_initial_weights(workload, self._state, config.train.init_from)
-            notes += [
-                ("task", f"WARNING: {path} keeps the weights from before train.init_from") for path in stale
-            ]
+            for path in load_initial_weights(workload, self._state, config.train.init_from):
+                workload.warn(f"{path} keeps the weights from before train.init_from")
         for kind, message in notes if group.rank == 0 else ():
             self._reporter.events.record(kind, message, step=self._state.step)
         self._status.expect(config.recovery.slow_timeout)
@@ -139,7 +137,7 @@ class Synchronizer:
                 ("micro-batch-changed", f"The run goes on with less at a time: {changes.micro_batch}")
             )
         if absent := self._state.absent_from(saved):
-            notes.append(("task", f"WARNING: the checkpoint holds no state for {', '.join(absent)}"))
+            self._workload.warn(f"The checkpoint holds no state for {', '.join(absent)}.")
         return notes
 
     def _hand_over(self, group: Group, source: int, needed: bool) -> None:

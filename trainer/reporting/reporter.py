@@ -46,7 +46,6 @@ class Reporter:
         self._progress_key = f"{submission.folder}/progress.json"
         self._group = Group()
         self._last_step: tuple[float, int] | None = None
-        self._told_of_scoring_alone = False
         self.history = History(publisher)
         self.meter = Meter(submission, counters)
         self.progress = ProgressTracker(workload, state, saver, self.meter)
@@ -80,6 +79,9 @@ class Reporter:
     def observe(self, unwritten_rows: int) -> None:
         """After every vote."""
         self.history.forget_all_but(unwritten_rows)
+        for message, kind in self._workload.new_warnings():
+            if self._writes:
+                self.events.record(kind, f"WARNING: {message}")
         self._publish_progress()
 
     def rewind(self, saved: Ledger | None) -> None:
@@ -112,13 +114,6 @@ class Reporter:
         row = validation_row(self._state.step, self._workload.plan, validated.scores)
         self._log(row, console.validation_line(row))
         publish_previews(self._publisher, self._state.step, validated.previews)
-        if validated.scored_alone and self._writes and not self._told_of_scoring_alone:
-            self._told_of_scoring_alone = True
-            self.events.record(
-                "scored-alone",
-                "evaluate() keeps state for summarize(), so one worker scores the whole set. "
-                "Return columns from it to have all workers share that.",
-            )
 
     def conclude(self, state: State) -> None:
         patience = self._workload.config.checkpoint.max_age

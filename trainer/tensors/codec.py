@@ -62,6 +62,14 @@ def flatten(state: Any) -> tuple[Any, dict[str, Tensor]]:
     return visit(state, ""), tensors
 
 
+def is_storable(state: Any) -> bool:
+    try:
+        flatten(state)
+    except ConfigError:
+        return False
+    return True
+
+
 def unflatten(skeleton: Any, tensors: Mapping[str, Tensor]) -> Any:
     match skeleton:
         case {"$tensor": name}:

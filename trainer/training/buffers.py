@@ -16,7 +16,9 @@ from trainer.distributed.group import Group
 class Buffers:
     def __init__(self, model: nn.Module, group: Group) -> None:
         saved = model.state_dict().keys()
-        paths = [path.rpartition(".") for path, _ in model.named_buffers() if path in saved]
+        paths = [
+            path.rpartition(".") for path, one in model.named_buffers() if path in saved and is_writable(one)
+        ]
         # Looked up anew each time, since a layer may rebind a buffer instead of writing into it.
         self._slots = [(model.get_submodule(owner), name) for owner, _, name in paths]
         self._group = group
@@ -76,6 +78,14 @@ class Buffers:
     def copies(self) -> list[Tensor]:
         return [buffer.detach().clone() for buffer in self._live()]
 
+    def changed(self) -> list[str]:
+        """Those that the last commit has changed, apart from a norm layer's statistics."""
+        return [
+            f"{type(module).__name__}.{name}"
+            for (module, name), before, after in zip(self._slots, self._at_start, self._resized or self._after_first, strict=True)
+            if not hasattr(module, "track_running_stats") and not torch.equal(before, after)
+        ]
+
     def equal(self, values: Sequence[Tensor]) -> bool:
         return all(map(torch.equal, self._live(), values))
 
@@ -110,6 +120,15 @@ class Buffers:
         for run in self._runs:
             with torch.no_grad():
                 torch_private.foreach_copy_([targets[i] for i in run], [sources[i] for i in run])
+
+
+def is_writable(tensor: Tensor) -> bool:
+    """Any other can only be a constant."""
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_inference():
+        return False
+    return not any(
+        stride == 0 and length > 1 for stride, length in zip(tensor.stride(), tensor.shape, strict=True)
+    )
 
 
 def _latest(at_start: Tensor, encoded: Tensor, joint: Tensor) -> Tensor:

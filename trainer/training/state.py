@@ -17,6 +17,7 @@ from trainer.training.loss_scale import LossScale
 from trainer.training.saved.attributes import Attributes, load_task_state
 from trainer.training.saved.model import ModelState, parameters_of
 from trainer.training.saved.optimizer import is_optimizer, parameters_in
+from trainer.training.saved.unsaved import hook_watched
 from trainer.training.scoreboard import Scoreboard
 from trainer.training.update.averaging import Averaging
 from trainer.training.update.updater import Phase, Updater, choose_optimizers
@@ -35,7 +36,7 @@ class TrainState:
         choices = choose_optimizers(workload)
         self.averaging = Averaging(task.model, workload.config.train.ema, [one.optimizer for one in choices])
         ours = [part for one in choices for part in (one.optimizer, one.scheduler)]
-        self.attributes = Attributes(task, saved_elsewhere=ours)
+        self.attributes = Attributes(task, saved_elsewhere=[*ours, *workload.loader.generators])
         kept = list(self.attributes.current().values())
 
         updaters: dict[int, Updater] = {}
@@ -73,15 +74,21 @@ class TrainState:
 
     def run_hook(self, hook: Callable[[Any], object], argument: Any) -> None:
         """Calls one that runs on every worker, and so may change the state."""
-        with self.attributes.none_added():
+        with self.attributes.kept_restorable():
             hook(argument)
-        untrained = self._optimized() - self._trained
-        for parameter in untrained & self._left_out:  # It has come with a new parameter group.
+        self._workload.catch_loader_up()
+        optimized = self._optimized()
+        for parameter in (optimized & self._left_out) - self._trained:  # It has come with a new group.
             parameter.requires_grad_(True)
-        if thawed := {parameter for parameter in untrained if parameter.requires_grad}:
+        thawed = {parameter for parameter in optimized - self._trained if parameter.requires_grad}
+        if thawed or optimized != self._was_optimized:
             self._set_trained(self._trained | thawed)
         for parameter in (*self.parameters, *self._bystanders):
             parameter.grad = None
+
+    def watching(self, hook: str) -> contextlib.AbstractContextManager[None]:
+        ours = [part for one in self.updaters for part in (one.optimizer, one.scheduler)]
+        return hook_watched(self._workload, hook, saved=[*ours, *self.attributes.current().values()])
 
     @contextlib.contextmanager
     def scoring(self) -> Iterator[None]:
@@ -106,7 +113,8 @@ class TrainState:
             updater.after_validation(scores)
         if hook := self._workload.hooks.after_validation:
             self._workload.seed_globals("validated", self.step)
-            self.run_hook(hook, dict(scores))
+            with self.watching("after_validation"):
+                self.run_hook(hook, dict(scores))
 
     def refuse_stray_gradients(self) -> None:
         for parameter, name in self._bystanders.items():
@@ -136,6 +144,7 @@ class TrainState:
             "scaler": self.scaler.state_dict(),
             "task": self._workload.task.state_dict(),
             "attributes": self.attributes.state_dict(),
+            "late_copies": self.attributes.late_copies,
             "scoreboard": dataclasses.asdict(self.board),
             "earlier_data": self._workload.earlier_data,
             "step": self.step,
@@ -158,9 +167,11 @@ class TrainState:
         self.step = saved["step"]
         self._workload.follow(saved.get("earlier_data", []))
         self._workload.enter(self.step)
+        self.attributes.make_late_copies(saved.get("late_copies", ()))
         self._model.load_state_dict(saved)
         load_task_state(self._workload.task, saved["task"])
         self.attributes.load_state_dict(saved.get("attributes", {}))
+        self._workload.catch_loader_up()
 
     def absent_from(self, saved: Mapping[str, Any]) -> list[str]:
         """What has state, but none in that checkpoint."""
@@ -182,8 +193,10 @@ class TrainState:
 
     def _set_trained(self, trained: set[Tensor]) -> None:
         """A parameter that gets frozen stays among them, so that workers always sum the same gradients."""
-        self._trained = trained
+        self._trained, self._was_optimized = trained, self._optimized()
         self.parameters = [parameter for parameter in self._names if parameter in trained]
-        self._bystanders = {
+        self._bystanders: dict[Tensor, str] = {
             p: name for name, p in parameters_of(self._workload.task).items() if p not in trained
         }
+        loose = {one: name for name, one in self.attributes.current().items() if isinstance(one, Tensor)}
+        self._bystanders |= {one: name for one, name in loose.items() if one in self._stepped_by_task}

@@ -6,13 +6,14 @@ The host reads from the device once in each phase, just before its update. Until
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from trainer import torch_private
+from trainer.data.plan import StepPlan
 from trainer.devices.runtime import modules_of
 from trainer.distributed.bitwise import TreeSum
 from trainer.distributed.engine_group import default_group_hidden
@@ -25,9 +26,11 @@ from trainer.training.buffers import Buffers
 from trainer.training.passes.backward import Passes
 from trainer.training.passes.batches import Batches
 from trainer.training.passes.result import StepResult
+from trainer.training.saved.unsaved import loss_watched
 from trainer.training.saved.values import owned
 from trainer.training.scoreboard import qualified
 from trainer.training.state import TrainState
+from trainer.training.update.settings_watch import SettingsWatch
 from trainer.training.update.updater import Phase
 from trainer.training.workload import Workload
 
@@ -60,18 +63,20 @@ class Stepper:
         result = StepResult(workload.plan.step(step := state.step + 1))
         self._status.step = step
         workload.enter(step)
-        if workload.hooks.before_step:
-            self._status.expect(workload.config.recovery.slow_timeout)
-            workload.seed_globals("before", step)
-            state.run_hook(workload.hooks.before_step, step)
-        if self._summed is not state.parameters:
-            self._make_sums()
-        self._batches.begin_step(result, self._group)
-
+        is_first = result.plan.source not in self._tried
         terms: dict[str, tuple[float, float]] = {}
-        with self._whole_or_not_at_all():
-            for phase in state.phases:
-                terms |= self._run(phase, result, cast_votes if phase is state.phases[-1] else Votes)
+        with contextlib.ExitStack() as unless_done:
+            if workload.hooks.before_step:
+                self._prepare(workload.hooks.before_step, step, unless_done)
+            if self._summed is not state.parameters:
+                self._make_sums()
+            self._batches.begin_step(result, self._group)
+            if state.phases[1:]:
+                self._keep_copies(unless_done)
+            with loss_watched(workload, state.attributes.current()) if is_first else contextlib.nullcontext():
+                for phase in state.phases:
+                    terms |= self._run(phase, result, cast_votes if phase is state.phases[-1] else Votes)
+            unless_done.pop_all()
 
         # From here on no peer is needed, and every worker computes the same.
         state.step += 1
@@ -83,11 +88,11 @@ class Stepper:
         for updater in state.updaters:
             updater.after_step()
         if workload.has_after_step:
-            state.run_hook(workload.task.after_step, step)
+            with state.watching("after_step") if is_first else contextlib.nullcontext():
+                state.run_hook(workload.task.after_step, step)
         state.averaging.update()
-        if result.plan.source not in self._tried:
-            self._tried.add(result.plan.source)
-            state.refuse_what_needs_pickle()  # An optimizer makes its state in its first update.
+        if is_first:
+            self._check_first_step(result.plan)
         result.seconds = time.perf_counter() - started
         return result
 
@@ -177,25 +182,34 @@ class Stepper:
         result.grad_norm = math.hypot(result.grad_norm, norm)
         result.skipped |= overflowed
 
-    @contextlib.contextmanager
-    def _whole_or_not_at_all(self) -> Iterator[None]:
+    def _prepare(
+        self, before_step: Callable[[int], object], step: int, unless_done: contextlib.ExitStack
+    ) -> None:
+        self._status.expect(self._workload.config.recovery.slow_timeout)
+        self._workload.seed_globals("before", step)
+        watch = SettingsWatch(self._workload, self._state.updaters, self._state.attributes.current().values())
+        self._state.run_hook(before_step, step)
+        for change in watch.changes():
+            unless_done.callback(change.undo)
+
+    def _keep_copies(self, unless_done: contextlib.ExitStack) -> None:
         """A group may break between two phases. So what all but the last one change is copied first."""
-        early = self._state.phases[:-1]
-        if not early:
-            yield
-            return
-        weights = {p: p.detach().clone() for phase in early for p in self._sums[phase.name][0]}
-        moments = {updater: owned(updater.state_dict()) for phase in early for updater in phase.updaters}
-        buffers = self._buffers.copies()
-        try:
-            yield
-        except GroupBroken:
-            for parameter, weight in weights.items():
-                parameter.detach().copy_(weight)
-            for updater, saved in moments.items():
-                updater.load_state_dict(saved)
-            self._buffers.assign(buffers)
-            raise
+        unless_done.callback(self._buffers.assign, self._buffers.copies())
+        for phase in self._state.phases[:-1]:
+            for parameter in self._sums[phase.name][0]:
+                unless_done.callback(parameter.detach().copy_, parameter.detach().clone())
+            for updater in phase.updaters:
+                unless_done.callback(updater.load_state_dict, owned(updater.state_dict()))
+
+    def _check_first_step(self, plan: StepPlan) -> None:
+        self._tried.add(plan.source)
+        self._state.refuse_what_needs_pickle()  # An optimizer makes its state in its first update.
+        is_joint = plan.source in self._workload.joint_sources
+        if plan.micro_batches > 1 and not is_joint and (changed := self._buffers.changed()):
+            self._workload.warn(
+                f"loss() changes buffers such as {changed[0]}, and keeps only what the first of a step's "
+                "micro-batches does to them. joint_loss() sees a whole step."
+            )
 
     def _make_sums(self) -> None:
         for _, gradients in self._sums.values():

@@ -1,9 +1,8 @@
 """Scores the validation sets. Batches are cut before they are dealt out, so each sample counts once."""
 
 import contextlib
-import functools
 import numbers
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +15,7 @@ from trainer.distributed.engine_group import default_group_hidden
 from trainer.distributed.group import Group
 from trainer.errors import ConfigError
 from trainer.inspection.hooks import overrides
+from trainer.inspection.modes import set_modes
 from trainer.process import seeds
 from trainer.process.status import WorkerStatus
 from trainer.task import Task
@@ -23,9 +23,11 @@ from trainer.tensors.batches import map_leaves
 from trainer.training.buffers import Buffers
 from trainer.training.scoreboard import qualified
 from trainer.training.scoring.columns import BatchScores, off_device, refuse_non_finite_loss, summarize
-from trainer.training.scoring.leftovers import Readable, Undo
-from trainer.training.scoring.metric_objects import MetricObjects
+from trainer.training.scoring.leftovers import Leftovers
+from trainer.training.scoring.metric_objects import Contribution
 from trainer.training.workload import Workload
+
+_ALONE = "evaluate() keeps state, so one worker scores the whole set. Return columns to share that work."
 
 
 @dataclass
@@ -33,8 +35,6 @@ class Validated:
     scores: dict[str, float] = field(default_factory=dict)
     previews: dict[str, bytes | str] = field(default_factory=dict)
     """On rank 0 only."""
-    scored_alone: bool = False
-    """Whether the other workers had to leave a set to rank 0."""
 
 
 def validate(workload: Workload, group: Group, status: WorkerStatus) -> Validated | None:
@@ -42,11 +42,13 @@ def validate(workload: Workload, group: Group, status: WorkerStatus) -> Validate
     buffers = Buffers(nn.ModuleList(modules_of(workload.task)), group)
     with contextlib.ExitStack() as unless_done:
         unless_done.callback(buffers.assign, buffers.copies())
-        with _evaluating(workload.task), default_group_hidden(), contextlib.ExitStack() as cleanup:
-            validation = _Validation(workload, group, status, buffers, cleanup)
+        with _evaluating(workload.task), default_group_hidden(), contextlib.ExitStack() as at_end:
+            validation = _Validation(
+                workload, group, status, Leftovers(workload, buffers, at_end, unless_done)
+            )
             if not all(map(validation.score, workload.val_sources)):
                 return None
-        if validation.validated.scored_alone and buffers:
+        if validation.is_alone and buffers:
             # Quantization's observers learn in eval mode too, and a plain loop keeps that.
             buffers.assign(buffers.of_rank_0(buffers.copies()))
         unless_done.pop_all()
@@ -54,83 +56,68 @@ def validate(workload: Workload, group: Group, status: WorkerStatus) -> Validate
 
 
 class _Validation:
-    def __init__(
-        self,
-        workload: Workload,
-        group: Group,
-        status: WorkerStatus,
-        buffers: Buffers,
-        cleanup: contextlib.ExitStack,
-    ) -> None:
-        self._workload, self._group, self._status, self._cleanup = workload, group, status, cleanup
-        self._buffers, self.validated = buffers, Validated()
-        self._readable = Readable(workload.task, workload.datasets)
-        self._metrics = MetricObjects(self._readable.objects())
-        self._metrics.reset()
-        cleanup.callback(self._metrics.reset)
+    def __init__(self, workload: Workload, group: Group, status: WorkerStatus, leftovers: Leftovers) -> None:
+        self._workload, self._group, self._status = workload, group, status
+        self._leftovers, self._metrics = leftovers, leftovers.metrics
+        self.validated = Validated()
+        self.is_alone = False
+        """Whether rank 0 has state that the others lack, so that they leave the remaining batches to it."""
 
     def score(self, source: str) -> bool:
         group, batches = self._group, _batches_of(self._workload, source)
-        earlier = self._metrics.take()  # Of the sets before, unless `summarize` has reset them.
+        earlier = map_leaves(self._metrics.take(), off_device)  # From training, or from the sets before.
         share = share_of(len(batches), group.rank, group.size)
-        if not self.validated.scored_alone:
-            shares = self._gather(batches[share.start : share.stop], whole=group.size == 1)
-            self.validated.scored_alone = any(one["left_state"] for one in shares)
-        if self.validated.scored_alone:
-            shares = self._gather(batches if group.rank == 0 else [], whole=True)
+        if not self.is_alone:
+            shares = self._gather(batches[share.start : share.stop], earlier, whole=group.size == 1)
+            self.is_alone = any(one["left_state"] for one in shares)
+        if self.is_alone:
+            self._workload.warn(_ALONE, kind="scored-alone")
+            shares = self._gather(batches if group.rank == 0 else [], earlier, whole=True)
         if any(one["stopped"] for one in shares):
             return False
         scored = [batch for one in shares for batch in one["scores"]]
 
-        def summary() -> dict[str, float]:
+        def summary() -> tuple[dict[str, float], dict[str, Any]]:
             self._status.expect(self._workload.config.recovery.slow_timeout)
-            self._metrics.add_up([earlier, *(batch for one in shares for batch in one["metrics"])])
-            scores = summarize(self._workload, source, scored)
+            self._metrics.add_up([one["earlier"] for one in shares])
+            self._metrics.add_up([batch for one in shares for batch in one["metrics"]], scored=True)
+            with self._leftovers.of_summarize() as report:
+                scores = summarize(self._workload, source, scored)
             self._status.wait_for_others()
-            return scores
+            return scores, report
 
-        self.validated.scores |= group.decide(summary)
+        scores, report = group.decide(summary)
+        self.validated.scores |= scores
+        if group.rank:
+            self._leftovers.share(report)
+        self.is_alone |= bool(report["unshared"]) and group.size > 1
         refuse_non_finite_loss(source, scored)
         return True
 
-    def _gather(self, batches: Sequence[MicroBatch], *, whole: bool) -> list[dict[str, Any]]:
-        """Unless these batches are the `whole` set, state that they leave is reported and taken out."""
-        changes = self._readable.watch(apart_from=self._metrics.metrics)
-        if not whole:
-            changes = self._with_those_of_buffers(changes)
-        own: dict[str, Any] = {"scores": [], "metrics": [], "stopped": False, "left_state": False}
+    def _gather(self, batches: Sequence[MicroBatch], earlier: Contribution, *, whole: bool) -> list[Any]:
+        own: dict[str, Any] = {"scores": [], "metrics": [], "earlier": earlier, "stopped": False}
         self._status.expect(self._workload.config.recovery.slow_timeout)
-        with contextlib.ExitStack() as undoing:
-            try:
-                for planned, batch in zip(batches, self._workload.loader.load(batches), strict=False):
-                    if self._status.stop:
-                        own["stopped"] = True
+        with self._leftovers.of_evaluate(whole=whole) as has_left_state:
+            for planned, batch in zip(batches, self._workload.loader.load(batches), strict=False):
+                if self._status.stop:
+                    own["stopped"] = True
+                    break
+                own["scores"].append(self._evaluate(planned, batch))
+                own["metrics"].append(map_leaves(self._metrics.take(), off_device))
+                if planned is batches[0]:
+                    if self._group.rank == 0:
+                        self._preview(planned, batch)
+                    if not whole and has_left_state():
                         break
-                    own["scores"].append(self._evaluate(planned, batch))
-                    own["metrics"].append(map_leaves(self._metrics.take(), off_device))
-                    if planned is batches[0]:
-                        if self._group.rank == 0:
-                            self._preview(planned, batch)
-                        if not whole and changes():
-                            break
-                    self._status.expect(self._workload.config.recovery.slow_timeout)
-            finally:
-                for undo in (left := changes()):
-                    (self._cleanup if whole else undoing).callback(undo)
-        # What returns nothing must have left its scores somewhere, if only in a file.
-        is_silent = any(not named for _, named in own["scores"]) and not any(map(any, own["metrics"]))
-        own["left_state"] = not whole and bool(
-            left or (is_silent and overrides(self._workload.task, "summarize"))
-        )
+                self._status.expect(self._workload.config.recovery.slow_timeout)
+            # What returns nothing must have left its scores somewhere, if only in a file.
+            is_silent = any(not named for _, named in own["scores"]) and not any(map(any, own["metrics"]))
+            is_silent &= overrides(self._workload.task, "summarize")
+            own["left_state"] = not whole and (is_silent or has_left_state())
         if self._workload.runtime.device.type == "cuda":
             torch.cuda.synchronize(self._workload.runtime.device)
         self._status.wait_for_others()
         return self._group.gather(own)
-
-    def _with_those_of_buffers(self, changes: Callable[[], list[Undo]]) -> Callable[[], list[Undo]]:
-        before = self._buffers.copies()
-        undo = functools.partial(self._buffers.assign, before)
-        return lambda: changes() + ([] if self._buffers.equal(before) else [undo])
 
     def _evaluate(self, planned: MicroBatch, batch: Any) -> BatchScores:
         count = self._workload.count(batch, planned.source, len(planned.indices))
@@ -174,5 +161,4 @@ def _evaluating(task: Task) -> Iterator[None]:
         with torch.no_grad():
             yield
     finally:
-        for layer, training in modes.items():
-            layer.training = training
+        set_modes(modes)

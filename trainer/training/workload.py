@@ -13,7 +13,7 @@ from trainer.data.plan import DataPlan, SourceShape
 from trainer.data.sources import named_sources, shape_of
 from trainer.devices.runtime import Runtime, modules_of
 from trainer.errors import ConfigError
-from trainer.inspection.generators import Generators
+from trainer.inspection.generators import Generators, named_as_globals
 from trainer.inspection.hooks import Hooks, mentions_collectives, overrides, takes
 from trainer.inspection.modes import enter_training_mode
 from trainer.process import seeds
@@ -43,8 +43,6 @@ class Workload:
         if not shapes:
             raise ConfigError(f"{type(task).__name__}.__init__ must set self.train_data to a dataset.")
         self.joint_sources = _joint_sources(task, train_sources)
-        has_chosen = self.joint_sources or any(one.joint is not None for one in train_sources.values())
-        self._leaves_joint_loss_unused = _has_joint_loss(task) and not has_chosen
         if config.validation.best and not self.val_sources:
             raise ConfigError(f"validation.best is set, but {type(task).__name__} has no val_data.")
         enter_training_mode(task.model)
@@ -58,6 +56,9 @@ class Workload:
         self.datasets = [one.dataset for one in (*train_sources.values(), *self.val_sources.values())]
         data = {id(one) for one in (task.train_data, task.val_data, *self.datasets)}
         self.generators = Generators([task], enters=lambda held: id(held) not in data)
+        self._warnings: dict[str, str] = {}
+        self._warned = 0
+        self._warn_of_code(train_sources)
 
         on_gpu = runtime.device.type == "cuda"
         processes = config.train.loader_workers
@@ -122,19 +123,42 @@ class Workload:
     def identity(self) -> dict[str, Any]:
         return spec_identity(self.config) | facts_of(self.plan.sources)
 
-    def warnings(self) -> list[str]:
+    def warn(self, message: str, kind: str = "task") -> None:
         """Of code that may not do what its author expects, and that the first release accepted."""
-        task, found = self.task, list(self.hooks.warnings)
-        if self._leaves_joint_loss_unused:
-            found.append(
+        self._warnings.setdefault(message, kind)
+
+    def new_warnings(self) -> list[tuple[str, str]]:
+        """Each message with its kind, once."""
+        new, self._warned = list(self._warnings.items())[self._warned :], len(self._warnings)
+        return new
+
+    def catch_loader_up(self) -> None:
+        if self.loader.catch_up():
+            self.warn(
+                "The task has changed its data, which loader processes would not see. So each worker now "
+                "loads by itself, which may be slower."
+            )
+
+    def _warn_of_code(self, train_sources: Mapping[str, Source]) -> None:
+        task = self.task
+        for message in self.hooks.warnings:
+            self.warn(message)
+        has_chosen = self.joint_sources or any(one.joint is not None for one in train_sources.values())
+        if _has_joint_loss(task) and not has_chosen:
+            self.warn(
                 f"{type(task).__name__}.joint_loss is not used, since the task has loss(). "
                 "Remove that, or give its Source joint=True."
             )
         if mentions_collectives(task, [layer for module in modules_of(task) for layer in module.modules()]):
-            found.append(
+            self.warn(
                 f"The loss can gather across workers, but will see its micro-batch alone. {NO_COLLECTIVES}"
             )
-        return found
+        for source in (one for one in train_sources.values() if not one.reseed):
+            for name in named_as_globals(source.dataset, source.collate):
+                self.warn(
+                    f"The data draws from `{name}`, a generator of its module, so workers may draw alike and "
+                    "the result depends on the cluster. Seed it with Source(reseed=...)."
+                )
 
 
 def _joint_sources(task: Task, sources: Mapping[str, Source]) -> set[str]:

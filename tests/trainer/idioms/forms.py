@@ -96,7 +96,7 @@ class JointLossInPhases(JointLoss):
         return {"layers": optim.Adam(layers, RATE), "scale": optim.SGD([self.model.scale], 0.1)}
 
 
-@idiom(train={"micro_batch_size": 16}, loss=plain_contrastive)
+@idiom(train={"micro_batch_size": 16}, loss=plain_contrastive, is_warned_of=True)
 class GatherBehindIsInitialized(JointLoss):
     def loss(self, batch, source):
         images, texts = self.model(batch[0]), self.model(batch[0].flip(1))
@@ -114,3 +114,21 @@ class AnnealedByTheContext(Fitting):
         context = self.context
         penalty = (context.step / context.total_steps + context.epoch) * self.model(batch[0]).square().mean()
         return super().loss(batch, source) + penalty
+
+
+@idiom()
+class FakesKeptForTheNextPhase(Gan):
+    def loss(self, batch, source):
+        if self.context.phase != "generator":
+            self.fake = self.model["generator"](batch[0])
+            return functional.softplus(
+                self.model["critic"](torch.cat([batch[0], self.fake.detach()], 1))
+            ).mean()
+        return functional.softplus(-self.model["critic"](torch.cat([batch[0], self.fake], 1))).mean()
+
+
+@idiom()
+class JointLossOverFrozenEncoders(JointLoss):
+    def build(self):
+        super().build()
+        self.model[:].requires_grad_(False)

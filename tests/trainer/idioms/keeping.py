@@ -206,3 +206,74 @@ class PretrainedUnderPeft(Fitting):
 
     def loss(self, batch, source):
         return self.model(batch[0], labels=batch[0], use_cache=False).loss
+
+
+@idiom()
+class GroupAddedInTheStepThatIsKilled(ParameterGroupAddedMidRun):
+    added = False
+
+    def before_step(self, step):
+        if step == 7 and not self.added:
+            self.added = True
+            self.optimizer.add_param_group({"params": self.model[2].parameters()})
+
+
+@idiom()
+class EmaThatStartsLate(EmaCopy):
+    def build(self):
+        self.ema = None
+
+    def after_step(self, step):
+        if step == 2:
+            self.ema = copy.deepcopy(self.model).requires_grad_(False)
+        if self.ema:
+            super().after_step(step)
+
+
+@idiom()
+class NoiseInAHook(Fitting):
+    def build(self):
+        self.generator = seeded(2)
+
+    def after_step(self, step):
+        self.model[4].bias.data += 0.1 * torch.randn(1, generator=self.generator)
+
+
+class Merging(nn.Linear):
+    """As in loralib, eval mode adds the adapter to the weights."""
+
+    def __init__(self):
+        super().__init__(4, 8)
+        self.adapter, self.merged = nn.Parameter(torch.zeros(8, 4)), False
+
+    def train(self, mode=True):
+        if self.merged == mode:
+            self.weight.data += -self.adapter.data if mode else self.adapter.data
+            self.merged = not mode
+        return super().train(mode)
+
+    def forward(self, inputs):
+        return super().forward(inputs) + (0 if self.merged else inputs @ self.adapter.T)
+
+
+@idiom()
+class LayerThatMergesInEvalMode(Fitting):
+    def build(self):
+        self.model[0] = Merging()
+
+
+class Curriculum(TensorDataset):
+    scale = 1
+
+    def __getitem__(self, index):
+        inputs, target = super().__getitem__(index)
+        return inputs, self.scale * target
+
+
+@idiom(train={"loader_workers": 1}, is_warned_of=True)
+class DatasetChangedByAHook(Fitting):
+    def build(self):
+        self.train_data = Source(Curriculum(*rows(58).tensors), shuffle=False)
+
+    def before_step(self, step):
+        self.train_data.dataset.scale = 1 + step // 5

@@ -208,4 +208,33 @@ class PlateauInAfterValidation(Fitting):
 @idiom(validation={"best": [{"metric": "loss", "mode": "min"}]})
 class PlateauOnTheBestScore(Fitting):
     def make_scheduler(self, optimizer):
-        return plateau(optimizer)
+        self.plateau = plateau(optimizer)
+        return self.plateau
+
+    def after_validation(self, scores):
+        print(self.plateau.get_last_lr())
+
+
+class NoisyWithAScheduler(Delegating):
+    def __init__(self, inner):
+        super().__init__(inner)
+        self.generator, self.scheduler = seeded(3), lr_scheduler.StepLR(inner, 99)
+
+    def step(self, closure=None):
+        self.scheduler.step()
+        self.param_groups[0]["params"][0].grad += (
+            torch.randn((), generator=self.generator) / self.scheduler.last_epoch
+        )
+        self.inner.step()
+
+
+with_optimizer("noisy-optimizer", lambda parameters: NoisyWithAScheduler(optim.SGD(parameters, 0.1)))
+
+
+@idiom()
+class SchedulerSteppedBeforeTheStep(OwnScheduler):
+    def before_step(self, step):
+        self.schedulers[0].step()
+
+    def after_step(self, step):
+        pass

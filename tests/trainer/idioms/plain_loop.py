@@ -1,6 +1,7 @@
 """The loop that a user would write around a task: one process, whole batches, and nothing of the trainer."""
 
 import copy
+import math
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
@@ -24,7 +25,7 @@ def batches_of(dataset, size):
 
 def train_plainly(task, idiom, recorded=None):
     """`recorded` has the batches of data that draws at random."""
-    epoch = batches_of(task.train_data.dataset, BATCH)
+    epoch = math.ceil(len(task.train_data.dataset) / BATCH)
     task.context = SimpleNamespace(step=1, total_steps=STEPS, epoch=0, phase=None)
     idiom.set_modes(task.model)
     made = task.make_optimizer() or idiom.optimizer(task.model)
@@ -43,11 +44,11 @@ def train_plainly(task, idiom, recorded=None):
     )
 
     for step in range(1, STEPS + 1):
-        task.context.step, task.context.epoch = step, (step - 1) // len(epoch)
-        batch = recorded[step] if recorded else epoch[(step - 1) % len(epoch)]
+        task.context.step, task.context.epoch = step, (step - 1) // epoch
         for optimizer in switching:
             optimizer.train()
         task.before_step(step)
+        batch = recorded[step] if recorded else batches_of(task.train_data.dataset, BATCH)[(step - 1) % epoch]
         for task.context.phase, some in phases.items():
             task.model.zero_grad()
             if (loss := idiom.loss(task, copy.deepcopy(batch))) is not None:
@@ -100,5 +101,5 @@ def score(task):
             totals[name] = totals.get(name, 0) + mean * len(batch[0]) / len(task.val_data)
     scores = {name: float(value) for name, value in task.summarize(totals, "default").items()}
     for layer, training in modes.items():
-        layer.training = training
+        layer.train(training)
     return scores

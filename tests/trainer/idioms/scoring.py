@@ -1,5 +1,7 @@
 """Scores that `evaluate` keeps instead of returning them."""
 
+import dataclasses
+
 import torch
 from torch import nn
 
@@ -98,8 +100,9 @@ class ListOfPredictions(Fitting):
         return outputs
 
 
+@dataclasses.dataclass(slots=True)
 class Meter:
-    total = count = 0
+    total: float = 0
 
 
 @idiom()

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.functional import mse_loss
 from torch.utils.data import TensorDataset
 
-from trainer import Source, Task
+from trainer import Source, Task, fit
 
 IDIOMS = {}
 RATE = 0.02
@@ -25,6 +25,7 @@ class Idiom:
     train: dict = field(default_factory=dict)
     validation: dict = field(default_factory=dict)
     tolerance: float = 2e-5
+    is_warned_of: bool = False
     draws: bool = False
     """Its data draws at random, so the plain loop gets the batches that the trainer has made."""
 
@@ -72,3 +73,15 @@ class Small(Task):
 class Fitting(Small):
     def loss(self, batch, source):
         return mse_loss(self.model(batch[0]), batch[1])
+
+
+def train(run, task):
+    return fit(task, **{key: value for key, value in run.spec.items() if key not in ("task", "args")})
+
+
+def having(base=Fitting, **members):
+    return type("Case", (base,), members)
+
+
+def own(make):
+    return having(make_optimizer=lambda self: make(self.model.parameters()))

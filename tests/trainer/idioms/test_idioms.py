@@ -118,6 +118,7 @@ def test_an_idiom_gives_the_plain_loops_result(name, parent, tmp_path):
 
     events = read_events(open_storage(str(tmp_path / "killed")))
     assert [event["step"] for event in events if event["kind"] == "restored"] == [KILLED_IN - 1]
+    assert [event["message"] for event in events if event["kind"] == "task"] == [] or idiom.is_warned_of
     assert compare(str(tmp_path / "calm"), str(tmp_path / "killed"))["differing"] == []
     recorded = recorded_batches(tmp_path / "one-notes") if idiom.draws else None
     if recorded:

@@ -1,30 +1,15 @@
-"""What cannot give a plain loop's result is refused by name. What only looks like a hook is left alone."""
-
-import copy
+"""What cannot give a plain loop's result is refused by name."""
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch import nn, optim
+from torch import optim
 
 from tests.support.groups import fit_on
-from tests.support.runs import assert_same_bits
 from tests.trainer.idioms import forms, optimizing, scoring
-from tests.trainer.idioms.table import Fitting, Small, rows
-from trainer import Source, Task, fit
+from tests.trainer.idioms.table import Fitting, Small, having, own, rows, train
+from trainer import Source
 from trainer.errors import ConfigError
-
-
-def train(run, task):
-    return fit(task, **{key: value for key, value in run.spec.items() if key not in ("task", "args")})
-
-
-def having(base=Fitting, **members):
-    return type("Case", (base,), members)
-
-
-def own(make):
-    return having(make_optimizer=lambda self: make(self.model.parameters()))
 
 
 def keeping(**attributes):
@@ -54,6 +39,20 @@ class CentreLoss(Fitting):
     def make_optimizer(self):
         self.second = optim.SGD(self.model[0].parameters())
         return optim.SGD(self.model[1:].parameters())
+
+
+class LooseTensor(Fitting):
+    def build(self):
+        self.offset = torch.zeros((), requires_grad=True)
+        self.second = optim.SGD([self.offset])
+
+    def loss(self, batch, source):
+        return super().loss(batch, source) + self.offset
+
+
+class MetricInTheHook(scoring.MetricObject):
+    def after_validation(self, scores):
+        print(self.metric.compute())
 
 
 class NoisyEncoder(forms.JointLoss):
@@ -86,8 +85,18 @@ REFUSED = {
     "returned a function": having(make_scheduler=lambda self, optimizer: lambda step: 1),
     "'attributes/helper/function' is a builtin": keeping(helper=Unstorable()),
     "return its optimizer in a list": CentreLoss,
-    "self.ema has state, but was made while training": having(
-        after_step=lambda self, step: setattr(self, "ema", copy.deepcopy(self.model))
+    "self.ema has state, but this AveragedModel was made while training": having(
+        after_step=lambda self, step: setattr(self, "ema", optim.swa_utils.AveragedModel(self.model))
+    ),
+    "self.schedulers.0 has state, but this StepLR": having(
+        optimizing.OwnScheduler,
+        after_step=lambda self, step: setattr(
+            self, "schedulers", [optim.lr_scheduler.StepLR(self.schedulers[0].optimizer, 1)]
+        ),
+    ),
+    "self.offset gets a gradient": LooseTensor,
+    "as a list, which carries no gradient": having(
+        forms.JointLoss, encode=lambda self, batch, source: {"rows": list(self.model(batch[0]))}
     ),
     r"must define loss\(self, batch, source\), or encode": Small,
     "but 'scale' is tensor": encoding(scale=lambda batch: torch.ones(())),
@@ -111,10 +120,11 @@ def test_it_is_refused_before_a_step_is_recorded(make_run, message):
     ("task", "message"),
     [
         (PlateauInSummarize, "Do that in after_validation"),
+        (MetricInTheHook, r"after_validation\(\) reads self\.metric"),
         (optimizing.RateSetByHand, "Both train.schedule and"),
     ],
 )
-def test_a_rate_that_would_be_lost_is_refused(make_run, task, message):
+def test_what_would_differ_between_workers_is_refused(make_run, task, message):
     with pytest.raises(ConfigError, match=message):
         train(make_run(steps=4), task)
 
@@ -131,139 +141,3 @@ def test_collectives_point_to_joint_loss_with_and_without_a_default_group(make_r
         assert any("micro-batch alone" in event["message"] for event in asking.events("task"))
         assert fit_on(workers, Unasking, unasking.spec | {"args": {}}) == [1] * workers
         assert unasking.status().state == "failed" and "joint_loss()" in unasking.status().error.message
-
-
-@pytest.mark.parametrize(("task", "alone"), [(scoring.MetricObject, 0), (scoring.ListOfPredictions, 1)])
-def test_workers_share_a_metric_objects_work_and_say_when_they_cannot(make_run, task, alone):
-    run = make_run(steps=2)
-    assert fit_on(2, task, run.spec | {"args": {}}) == [0, 0]
-    assert len(run.events("scored-alone")) == alone
-
-
-class NeverClears(Fitting):
-    def build(self):
-        self.seen = []
-
-    def evaluate(self, batch, source):
-        self.seen += batch[1].tolist()
-        return {}
-
-    def summarize(self, columns, source):
-        return {"samples": len(self.seen)}
-
-
-def test_what_a_validation_left_does_not_reach_the_next(make_run):
-    train(run := make_run(steps=3, validation={"every": "1 step"}), NeverClears)
-    assert [row["scores"]["samples"] for row in run.history("validation")] == [23] * 3
-
-
-class Encoder:
-    def encode(self, inputs):
-        return 2 * inputs
-
-
-class OfTheFirstRelease(Fitting, Encoder):
-    """It uses each new name for something of its own."""
-
-    def build(self):
-        self.context, self.step, self.calls = 512, 0, []
-
-    def loss(self, batch, source):
-        self.before_step(batch)
-        return self.joint_loss(self.model(self.encode(batch[0] / 2)), batch[1]) * (self.context / 512)
-
-    def joint_loss(self, prediction, truth):
-        return nn.functional.mse_loss(prediction, truth)
-
-    def before_step(self, batch):
-        assert len(batch) == 2
-
-    def after_validation(self):
-        raise AssertionError
-
-    def make_optimizer(self):
-        self.optimizer = optim.SGD(self.model.parameters(), 0.1)
-        self.make_scheduler(self.optimizer)
-        return self.optimizer
-
-    def make_scheduler(self, optimizer):
-        self.calls.append("make_scheduler")
-
-    def after_step(self, step):
-        self.step += 1
-        self.calls.append(self.optimizer.param_groups[0]["lr"])
-
-
-def test_a_task_of_the_first_release_keeps_its_own_names(make_run):
-    schedule = {"schedule": {"name": "constant", "warmup": "2 steps"}}
-    run, plain = make_run(steps=2, train=schedule), make_run(steps=2, train=schedule)
-    train(run, task := OfTheFirstRelease())
-    train(plain, own(lambda parameters: optim.SGD(parameters, 0.1)))
-
-    assert_same_bits(run.state(), plain.state())
-    assert (task.context, task.step, task.calls) == (512, 2, ["make_scheduler", 0.05, 0.1])
-    assert len([event for event in run.events("task") if "will not call" in event["message"]]) == 3
-
-
-class DrawsInLoss(Fitting):
-    def build(self):
-        self.generator, self.drawn = torch.Generator().manual_seed(0), []
-
-    def loss(self, batch, source):
-        return super().loss([batch[0] + torch.randn(1, generator=self.generator), batch[1]], source)
-
-    def after_step(self, step):
-        self.drawn.append(torch.rand((), generator=self.generator))
-
-
-def test_a_tasks_own_generator_follows_the_micro_batch_in_loss_and_its_own_stream_in_hooks(make_run):
-    alone, three = make_run(steps=4), make_run(steps=4)
-    train(alone, task := DrawsInLoss())
-    assert fit_on(3, DrawsInLoss, three.spec | {"args": {}}) == [0] * 3
-    assert_same_bits(three.state(), alone.state())
-    assert_same_bits(torch.stack(task.drawn), torch.rand(4, generator=torch.Generator().manual_seed(0)))
-
-
-class Counted(torch.autograd.Function):
-    """Counts the graphs that are alive."""
-
-    class Token:
-        alive = most = 0
-
-        def __init__(self):
-            type(self).alive += 1
-            type(self).most = max(self.most, self.alive)
-
-        def __del__(self):
-            type(self).alive -= 1
-
-    @staticmethod
-    def forward(context, value):
-        context.token = Counted.Token()
-        return value.clone()
-
-    @staticmethod
-    def backward(context, gradient):
-        del context.token
-        return gradient
-
-
-def test_a_joint_loss_holds_one_micro_batch_and_replays_its_dropout(make_run):
-    class Dropping(Task):
-        def __init__(self):
-            self.model, self.train_data, self.seen = nn.Linear(4, 1, bias=False), rows(10), []
-
-        def encode(self, batch, source):
-            dropped = nn.functional.dropout(batch[0])
-            return {"inputs": dropped, "outputs": Counted.apply(self.model(dropped))}
-
-        def joint_loss(self, encoded, source):
-            self.seen.append(encoded["inputs"])
-            return encoded["outputs"].var()
-
-    plain = copy.deepcopy((task := Dropping()).model)
-    settings = {"optimizer": {"name": "sgd", "lr": 1}, "clip_grad_norm": None, "schedule": {"warmup": None}}
-    train(make_run(steps=1, train=settings), task)
-    plain(*task.seen).var().backward()
-    torch.testing.assert_close(task.model.weight, plain.weight - plain.weight.grad)
-    assert Counted.Token.most == 1

@@ -44,7 +44,7 @@ class Passes:
         for index in self.batches.share:
             batch, loss = self.batches.get(index, last_use=self.is_last_phase), None
             if counts[index]:
-                with self._computing("forward", index):
+                with self._computing("forward", index), self._carrying(index):
                     loss = self._note(loss_of(batch, plan.source), counts[index])
             if loss is not None:
                 # Weighted before the backward pass, since a sum over tokens would overflow fp16.
@@ -59,7 +59,7 @@ class Passes:
     def jointly(self, encode: Callable[[Any, str], Any], *, verify: bool) -> None:
         """Encodes, gathers, and replays with the joint loss's gradient, holding one micro-batch's graph."""
         source, share = self.result.plan.source, self.batches.share
-        count = sum(self.batches.counts()[index] for index in share)
+        count = sum(self.batches.counts()[share.start : share.stop])
 
         def encoded(index: int, *, last_use: bool) -> dict[str, Any]:
             batch = self.batches.get(index, last_use=last_use and self.is_last_phase)
@@ -79,9 +79,10 @@ class Passes:
 
         with self._computing("joint"):
             loss = self._note(self.workload.task.joint_loss(encodings.whole(), source), count)
-        if loss is not None:
-            # Every worker has this gradient of a temperature, say, and it must be counted once.
-            (loss * self.loss_scale).backward(inputs=encodings.leaves() if self.group.rank else None)
+        # Every worker has the gradient of a temperature, say, and it must be counted once.
+        wanted = encodings.leaves() if self.group.rank else None
+        if loss is not None and wanted != []:
+            (loss * self.loss_scale).backward(inputs=wanted)
         self.buffers.after_joint_loss()
         for index in share:
             outputs = kept or encoded(index, last_use=True)
@@ -111,6 +112,9 @@ class Passes:
         seed = workload.seed_globals(purpose, self.result.plan.step, *index, *phase)
         with workload.generators.borrowed(seed), workload.runtime.autocast():
             yield
+
+    def _carrying(self, index: int) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self.phase is None else self.batches.carrying(index)
 
     def _await_counts(self) -> None:
         """The device has a forward pass to work on meanwhile, and the counts stay there."""

@@ -1,5 +1,6 @@
 """A worker's share of each step's micro-batches, and how long it may take over one."""
 
+import contextlib
 import functools
 import time
 from collections.abc import Callable, Iterator, Set
@@ -18,12 +19,16 @@ class Batches:
         self._workload, self._status = workload, status
         self._warm_sources: set[str] = set()
         self._feed: Feed | None = None
+        self._reads_ahead = workload.loader.reads_ahead
 
     def release_loader(self) -> None:
         self._feed = None
 
     def begin_step(self, result: StepResult, group: Group) -> None:
         self._result, self._group = result, group
+        self._carried: dict[int, dict[str, Any]] = {}
+        if self._reads_ahead != self._workload.loader.reads_ahead:
+            self._reads_ahead, self._feed = False, None
         self.share = share_of(result.plan.micro_batches, group.rank, group.size)
         self.allowance = self._allowance_for({result.plan.source})
         result.own_micro_batches = len(self.share)
@@ -46,6 +51,17 @@ class Batches:
         batch = self._load(Feed.take if last_use else lambda feed: feed.copy_of(index - self.share.start))
         self._status.expect(self.allowance)
         return batch
+
+    @contextlib.contextmanager
+    def carrying(self, index: int) -> Iterator[None]:
+        """What one phase sets on the task (`self.fake`, say), the next finds for the same micro-batch."""
+        attributes, carried = vars(self._workload.task), self._carried.setdefault(index, {})
+        attributes.update(carried)
+        before = dict(attributes)
+        yield
+        new = {name: value for name, value in attributes.items() if value is not before.get(name)}
+        # Not a number, which may be a count of all of them.
+        carried |= {name: value for name, value in new.items() if not isinstance(value, int | float)}
 
     def computed(self) -> None:
         self._warm_sources.add(self._result.plan.source)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from trainer.distributed.group import Group
 from trainer.errors import ConfigError
+from trainer.inspection.objects import reachable
 
 
 class Encodings:
@@ -66,6 +67,10 @@ def checked(outputs: Any) -> dict[str, Any]:
             raise ConfigError(
                 f"encode() must return tensors or lists with one entry per sample, but '{name}' is "
                 f"{value!r:.40}. joint_loss() can read a temperature or the like from the model itself."
+            )
+        if isinstance(value, list) and any(map(_needs_gradient, reachable(value))):
+            raise ConfigError(
+                f"encode() gave '{name}' as a list, which carries no gradient. Pad and stack it."
             )
     return dict(outputs)
 

@@ -1,19 +1,22 @@
-"""The state that a task keeps outside its model: whatever has a `state_dict`, and loose parameters."""
+"""The state that a task keeps outside its model: whatever has a `state_dict`, parameters and generators."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Mapping
+import copy
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from trainer.checkpoint.weights import load_weights
 from trainer.errors import ConfigError
+from trainer.inspection.generators import GeneratorState, is_own_generator
 from trainer.inspection.hooks import overrides, takes
+from trainer.inspection.objects import is_metric
 from trainer.task import Task
+from trainer.training.buffers import is_writable
 from trainer.training.saved.model import parameters_of
 from trainer.training.saved.optimizer import OptimizerState, is_optimizer
 from trainer.training.saved.values import placed_like
-from trainer.training.scoring.metric_objects import is_metric
 
 _LONGEST_COLLECTION, _DEEPEST = 1000, 3
 
@@ -26,8 +29,10 @@ class Attributes:
         self._elsewhere = {
             id(one): one for one in (task, *task.model.modules(), *task.model.parameters(), *saved_elsewhere)
         }
-        found = self._find(vars(task))
-        self._names = list(found)
+        found = {name: one for name, one in self._find(vars(task)).items() if not _is_constant(one)}
+        self._kinds = {name: type(one) for name, one in found.items()}
+        self.late_copies: list[str] = []
+        """Copies of the model that a hook has made, as for a moving average that starts late."""
         names: dict[Tensor, str] = {parameter: name for name, parameter in parameters_of(task).items()}
         self._optimizers = {
             name: OptimizerState(one, names) for name, one in found.items() if is_optimizer(one)
@@ -35,14 +40,21 @@ class Attributes:
 
     def current(self) -> dict[str, Any]:
         found = self._find(vars(self._task))
-        return {name: found[name] for name in self._names if name in found}
+        return {name: found[name] for name in (*self._kinds, *self.late_copies) if name in found}
 
     def state_dict(self) -> dict[str, Any]:
-        parts = self.current() | self._optimizers
-        return {name: one if isinstance(one, Tensor) else one.state_dict() for name, one in parts.items()}
+        return {
+            name: one if isinstance(one, Tensor) else one.state_dict() for name, one in self._parts().items()
+        }
+
+    def make_late_copies(self, names: Sequence[str]) -> None:
+        self.late_copies = list(names)
+        for name in names:
+            if not isinstance(getattr(self._task, name, None), nn.Module):
+                setattr(self._task, name, copy.deepcopy(self._task.model))
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        for name, one in (self.current() | self._optimizers).items():
+        for name, one in self._parts().items():
             if name in saved:
                 try:
                     self._load(one, saved[name])
@@ -53,16 +65,30 @@ class Attributes:
                     ) from error
 
     @contextlib.contextmanager
-    def none_added(self) -> Iterator[None]:
-        """A worker that joins, or a resume, would have nothing to load a late attribute's state into."""
-        before = dict(vars(self._task))
+    def kept_restorable(self) -> Iterator[None]:
+        """A worker that joins, or a resume, needs something to load each attribute's state into."""
+        task, before = self._task, dict(vars(self._task))
         yield
-        new = {name: value for name, value in vars(self._task).items() if value is not before.get(name)}
-        if (late := self._find(new).keys() - self._names) and not overrides(self._task, "state_dict"):
-            raise ConfigError(
-                f"self.{min(late)} has state, but was made while training, so it could not be restored. "
-                "Make it in __init__."
+        new = self._find({name: value for name, value in vars(task).items() if value is not before.get(name)})
+        for name, one in new.items() if not overrides(task, "state_dict") else ():
+            if name in self.late_copies or self._kinds.get(name) is type(one) or _is_constant(one):
+                continue
+            is_copy = (
+                type(one) is type(task.model) and one.state_dict().keys() == task.model.state_dict().keys()
             )
+            if not is_copy or name in self._kinds or name not in vars(task):
+                raise ConfigError(
+                    f"self.{name} has state, but this {type(one).__name__} was made while training, so it "
+                    "could not be restored. Make it in __init__ or beside the optimizer."
+                )
+            self.late_copies.append(name)
+
+    def _parts(self) -> dict[str, Any]:
+        found = {
+            name: GeneratorState(one) if is_own_generator(one) else one
+            for name, one in self.current().items()
+        }
+        return found | self._optimizers
 
     def _load(self, one: Any, saved: Any) -> None:
         if isinstance(one, Tensor):
@@ -88,7 +114,21 @@ class Attributes:
         return found
 
 
+def _is_constant(value: Any) -> bool:
+    """A frozen module that could not be written to, such as a quantized teacher."""
+    if not isinstance(value, nn.Module) or any(
+        one.requires_grad and not one.is_inference() for one in value.parameters()
+    ):
+        return False
+    entries = (
+        one for entry in value.state_dict().values() for one in (entry if type(entry) is tuple else [entry])
+    )
+    return any(isinstance(one, Tensor) and not is_writable(one) for one in entries)
+
+
 def _has_state(value: Any) -> bool:
+    if is_own_generator(value):
+        return True
     if isinstance(value, Tensor):
         return isinstance(value, nn.Parameter) or (value.requires_grad and value.is_leaf)
     methods = all(hasattr(type(value), name) for name in ("state_dict", "load_state_dict"))

@@ -30,7 +30,8 @@ class ModelState:
         load_weights(self._task.model, saved["model"], resize_buffers=True)
         trainable = self._as_built["trainable"] | changes.get("trainable", {})
         for name, parameter in parameters_of(self._task).items():
-            parameter.requires_grad_(trainable.get(name, parameter.requires_grad))
+            if parameter.requires_grad != trainable.get(name, parameter.requires_grad):
+                parameter.requires_grad_(trainable[name])
         training = self._as_built["training"] | changes.get("training", {})
         for name, layer in self._layers().items():
             layer.training = training.get(name, layer.training)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from trainer.checkpoint.weights import plain_name
 from trainer.errors import ConfigError
+from trainer.inspection.generators import GeneratorState, is_own_generator
 from trainer.inspection.objects import attributes_of
 from trainer.run.identity import refuse_changes
 from trainer.training.saved.values import evolved, owned, placed_like
@@ -66,6 +67,7 @@ class OptimizerState:
         rest = {
             "own": optimizer.state_dict() if self._saves_itself else None,
             "attributes": evolved(self._attributes(), self._attributes_as_built),
+            "helpers": {name: helper.state_dict() for name, helper in self._helpers().items()},
             "inner": {name: inner.state_dict() for name, inner in self._inner.items()},
         }
         known_to_it_alone = not self._is_plain(moments) and any(one._saves_itself for one in self._walk())
@@ -95,6 +97,9 @@ class OptimizerState:
                     optimizer.state[name] = owned(kept)
                 else:
                     optimizer.state[parameter] = self._beside(parameter, kept)
+        for name, helper in self._helpers().items():
+            if name in rest.get("helpers", {}):
+                helper.load_state_dict(placed_like(rest["helpers"][name], helper.state_dict(), None))
         current = attributes_of(optimizer)
         for name, value in (self._attributes_as_built | rest.get("attributes", {})).items():
             setattr(optimizer, name, self._revived(value, current.get(name)))
@@ -149,6 +154,19 @@ class OptimizerState:
             else:
                 placed[key] = owned(value, parameter.device)
         return placed
+
+    def _helpers(self) -> dict[str, Any]:
+        """A scheduler or a generator inside it."""
+        return {
+            name: GeneratorState(value) if is_own_generator(value) else value
+            for name, value in attributes_of(self._optimizer).items()
+            if is_own_generator(value)
+            or (
+                hasattr(type(value), "load_state_dict")
+                and not is_optimizer(value)
+                and not isinstance(value, nn.Module)
+            )
+        }
 
     def _attributes(self) -> dict[str, Any]:
         """Those that are data. Functions, other optimizers and aliases of what is saved anyway are not."""

@@ -30,9 +30,11 @@ def summarize(workload: Workload, source: str, batches: Sequence[BatchScores]) -
         name: _column(name, [(count, named[name]) for count, named in batches if name in named])
         for name in names
     }
-    workload.seed_globals("summarize", source)
+    seed = workload.seed_globals("summarize", source)
     scores = {}
-    if not isinstance(summary := workload.task.summarize(columns, source), Mapping):
+    with workload.generators.borrowed(seed):
+        summary = workload.task.summarize(columns, source)
+    if not isinstance(summary, Mapping):
         raise ConfigError(f"summarize() must return a dict of scores, not a {type(summary).__name__}.")
     for name, value in summary.items():
         try:

@@ -3,12 +3,13 @@
 So the score is the whole set's, with the same bits at any number of workers.
 """
 
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from trainer.inspection.objects import is_metric
 
 _LARGEST_STATE = 2**20
 """In bytes. It is kept for every batch."""
@@ -22,11 +23,6 @@ Contribution = list[dict[str, Any] | None]
 """A batch's, to each metric that it updated."""
 
 
-def is_metric(value: Any) -> bool:
-    library = sys.modules.get("torchmetrics")
-    return library is not None and isinstance(value, library.Metric | library.MetricCollection)
-
-
 class MetricObjects:
     def __init__(self, found: Iterable[Any]) -> None:
         every = list(filter(is_metric, found))
@@ -38,9 +34,17 @@ class MetricObjects:
                 False,
             )
         self.metrics = [one for one in every if _can_be_added_up(one)]
+        self._scored: dict[int, Any] = {}
 
-    def reset(self) -> None:
-        for metric in self.metrics:
+    def held(self) -> Contribution:
+        return [dict(metric.metric_state) if metric.update_called else None for metric in self.metrics]
+
+    def go_back_to(self, held: Contribution) -> None:
+        self.reset()
+        self.add_up([held])
+
+    def reset(self, *, only_scored: bool = False) -> None:
+        for metric in self._scored.values() if only_scored else self.metrics:
             for name, value in metric.metric_state.items():
                 if isinstance(value, list):  # It may be shared, and `reset` would empty it in place.
                     setattr(metric, name, [])
@@ -48,13 +52,16 @@ class MetricObjects:
 
     def take(self) -> Contribution:
         """What has been added since the last call."""
-        taken = [dict(metric.metric_state) if metric.update_called else None for metric in self.metrics]
+        taken = self.held()
         self.reset()
         return taken
 
-    def add_up(self, contributions: Sequence[Contribution]) -> None:
+    def add_up(self, contributions: Sequence[Contribution], *, scored: bool = False) -> None:
+        """`scored` is whether they come from `evaluate`."""
         for metric, parts in zip(self.metrics, zip(*contributions, strict=True), strict=False):
             for part in filter(None, parts):
+                if scored:
+                    self._scored[id(metric)] = metric
                 for name, value in part.items():
                     total = getattr(metric, name)
                     if isinstance(total, list):

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from trainer.errors import ConfigError
+from trainer.inspection.code import mentions
 from trainer.inspection.hooks import takes
 from trainer.training.optimizers import build_optimizers, quickest_step
 from trainer.training.saved.optimizer import OptimizerState, is_optimizer, parameters_in
@@ -157,7 +158,10 @@ def _refuse_unfit_scheduler(scheduler: Any) -> None:
 
 def _plateau_score(scheduler: ReduceLROnPlateau, workload: Workload) -> str | None:
     """None if the task steps it."""
-    if workload.hooks.after_validation and any(value is scheduler for value in vars(workload.task).values()):
+    names = mentions(workload.task, ["after_validation"]).names
+    if "step" in names and any(
+        value is scheduler and name in names for name, value in vars(workload.task).items()
+    ):
         return None
     tracked = [best.metric for best in workload.config.validation.best if best.mode == scheduler.mode]
     if not tracked:
