@@ -82,7 +82,9 @@ class Buffers:
         """Those that the last commit has changed, apart from a norm layer's statistics."""
         return [
             f"{type(module).__name__}.{name}"
-            for (module, name), before, after in zip(self._slots, self._at_start, self._resized or self._after_first, strict=True)
+            for (module, name), before, after in zip(
+                self._slots, self._at_start, self._resized or self._after_first, strict=True
+            )
             if not hasattr(module, "track_running_stats") and not torch.equal(before, after)
         ]
 

@@ -277,3 +277,13 @@ class DatasetChangedByAHook(Fitting):
 
     def before_step(self, step):
         self.train_data.dataset.scale = 1 + step // 5
+
+
+@idiom()
+class AverageSwappedInForEachBatch(EmaCopy):
+    def evaluate(self, batch, source):
+        self.backup = copy.deepcopy(self.model.state_dict())
+        self.model.load_state_dict(self.ema.state_dict())
+        loss = self.loss(batch, source)
+        self.model.load_state_dict(self.backup)
+        return loss

@@ -238,3 +238,16 @@ class SchedulerSteppedBeforeTheStep(OwnScheduler):
 
     def after_step(self, step):
         pass
+
+
+@idiom()
+class ScheduleFreeSwitchedByTheTask(Fitting):
+    def make_optimizer(self):
+        self.optimizer = library("schedulefree:AdamWScheduleFree")(self.model.parameters(), 0.05)
+        return self.optimizer
+
+    def evaluate(self, batch, source):
+        self.optimizer.eval()
+        loss = self.loss(batch, source)
+        self.optimizer.train()
+        return loss

@@ -49,8 +49,8 @@ class Leftovers:
         at_end.callback(self.metrics.reset, only_scored=True)
         for metric in itertools.compress(self.metrics.metrics, held):
             workload.warn(
-                f"The task's {type(metric).__name__} is updated outside evaluate(). No checkpoint holds that, so "
-                "a failure or a resume loses some. A term that loss() returns is averaged exactly."
+                f"The task's {type(metric).__name__} is updated outside evaluate(). No checkpoint holds "
+                "that, so a failure or a resume loses some. Return a term from loss() instead."
             )
 
     @contextlib.contextmanager

@@ -19,7 +19,9 @@ class Averaging:
     def __init__(self, model: nn.Module, decay: float | None, optimizers: Sequence[Any]) -> None:
         self._parameters = {plain_name(n): p for n, p in model.named_parameters(remove_duplicate=False)}
         self._decay = decay
-        self._switching = [one for one in optimizers if hasattr(one, "eval") and hasattr(one, "train")]
+        self._switching = [
+            one for one in optimizers if hasattr(type(one), "eval") and hasattr(type(one), "train")
+        ]
         self._averages: dict[Tensor, Tensor] = {}
         for optimizer in self._switching:
             optimizer.train()
@@ -41,10 +43,14 @@ class Averaging:
         try:
             for optimizer in self._switching:
                 optimizer.eval()
+                # A task that switches it around each batch would add rounding, by how many it gets.
+                optimizer.eval = optimizer.train = lambda: None
             _assign(self._averages)
             yield
         finally:
             for optimizer in self._switching:
+                for name in ("eval", "train"):
+                    vars(optimizer).pop(name, None)
                 optimizer.train()
             _assign(training)
 
