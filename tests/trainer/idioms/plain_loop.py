@@ -78,6 +78,8 @@ def train_plainly(task, idiom, recorded=None):
             if decay:
                 task.model.load_state_dict(average, strict=False)
             result.scores.append(score(task))
+            for optimizer in switching:
+                optimizer.eval()
             result.exported = copy.deepcopy(task.model.state_dict())
             for optimizer in switching:
                 optimizer.train()
