@@ -9,8 +9,10 @@ import torch
 
 from tests.gpu.device import ON_GPU, RESOURCES, assert_is_the_device
 from tests.support.groups import fit_on
-from tests.support.runs import LAUNCH, assert_same_bits
+from tests.support.runs import LAUNCH, assert_same_bits, merged
 from tests.support.tasks.small import Tokens, plain_pytorch
+from tests.trainer.idioms.plain_loop import train_plainly
+from tests.trainer.idioms.test_idioms import IDIOMS, assert_like_the_plain_loop, spec_of
 from trainer.tensors import shards
 
 needs_cuda = pytest.mark.skipif(not ON_GPU, reason="has no counterpart on a CPU")
@@ -81,3 +83,14 @@ def test_a_snapshot_is_pinned_without_torchs_rounding():
     torch.cuda.synchronize()
     assert buffer.is_pinned() and torch.cuda.host_memory_stats() == before
     assert torch.equal(buffer[len(piece.header) :].view(torch.float32), weights.cpu())
+
+
+@pytest.mark.parametrize("name", ["Gan", "JointLossInPhases"])
+def test_phases_an_average_and_a_joint_loss_match_a_plain_loop_on_a_cpu(tmp_path, name):
+    idiom = IDIOMS[name]
+    spec = merged(
+        spec_of(idiom, tmp_path, "run", bitwise=False), {"train": {"precision": "fp32", "tf32": False}}
+    )
+    assert fit_on(1, idiom.task, spec | {"resources": RESOURCES}) == [0]
+    plain = train_plainly(task := idiom.task(), idiom)
+    assert_like_the_plain_loop(tmp_path / "run", task, plain, tolerance=1e-3)

@@ -42,6 +42,8 @@ def test_no_other_module_uses_a_private_name_of_torch():
         path for path in sources if re.search(r"^\s*(import|from) torch\b", path.read_text(), re.MULTILINE)
     ]
     found = {path.name: names for path in users if (names := foreign_names(path))}
+    of_torchmetrics = {"_enable_compute_groups", "_groups", "_groups_checked", "_reductions", "_update_count"}
+    assert found.pop("metric_objects.py") == of_torchmetrics
     assert list(found) == ["torch_private.py"], found
 
 

@@ -59,7 +59,7 @@ class GeneratorState:
 
 def is_own_generator(value: Any) -> bool:
     """The global ones are seeded anyway."""
-    if not isinstance(value, _KINDS) or isinstance(value, random.SystemRandom):
+    if not issubclass(type(value), _KINDS) or isinstance(value, random.SystemRandom):
         return False
     in_use = (getattr(random.seed, "__self__", None), getattr(np.random.rand, "__self__", None))
     return value not in (*in_use, torch.default_generator)

@@ -15,8 +15,8 @@ import numpy as np
 from torch import Tensor
 
 _ATOMS = (str, bytes, numbers.Number, os.PathLike, types.NoneType, types.ModuleType, type)
-_LONG, _MOST_ITEMS = 100, 10_000
-"""A long collection is taken for data: skipped if it starts with a number or text, and else sampled."""
+_MOST_RECORDS, _MOST_OBJECTS = 100, 10_000
+"""Of one collection. Plain records are data, while each of many objects may be a dataset with a transform."""
 
 
 def reachable(roots: Iterable[Any], enters: Callable[[Any], bool] = lambda _: True) -> Iterator[Any]:
@@ -79,5 +79,8 @@ def _held_by(holder: Any) -> Iterator[Any]:
 
 
 def _sampled(items: Iterable[Any], length: int) -> list[Any]:
-    sample = list(itertools.islice(items, _MOST_ITEMS))
-    return [] if length > _LONG and isinstance(sample[0], str | bytes | numbers.Number) else sample
+    sample = list(itertools.islice(items, _MOST_OBJECTS))
+    is_data = length > _MOST_RECORDS and isinstance(
+        sample[0], (str, bytes, numbers.Number, dict, list, tuple)
+    )
+    return sample[:_MOST_RECORDS] if is_data else sample

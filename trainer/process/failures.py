@@ -23,6 +23,7 @@ _REMEDIES = {
 _MISTAKES = (
     AssertionError,
     AttributeError,
+    ImportError,
     LookupError,
     NameError,
     NotImplementedError,
@@ -66,7 +67,9 @@ def _is_mistake(error: BaseException, status: WorkerStatus) -> bool:
     ):
         # Once data has been read, a None or a missing key may be a file that is away for a moment.
         return isinstance(error, _MISTAKES) and status.step <= 1
-    if _first_of_the_users(frames) is None:
+    # A backward pass and an update run the task's graph and optimizer, without a frame of its own.
+    is_in_a_step = any(re.search("/trainer/training/(passes|update)/", one.filename) for one in frames)
+    if not is_in_a_step and _first_of_the_users(frames) is None:
         return False
     if type(error) not in (RuntimeError, ValueError):
         return isinstance(error, _MISTAKES)

@@ -180,6 +180,8 @@ class TrainState:
             for name, state in self.attributes.state_dict().items()
             if name not in saved.get("attributes", {}) and (isinstance(state, Tensor) or state)
         ]
+        if saved["task"]:  # The task's own `state_dict` may have taken care of them.
+            absent = []
         return absent + ["the scheduler"] * bool(self.updaters[0].scheduler and not saved.get("scheduler"))
 
     def _optimized(self) -> set[Tensor]:

@@ -53,7 +53,7 @@ class GanWithStatisticsTogglingAndRests(Gan):
 
 def contrastive(images, texts, scale):
     logits = scale.exp() * functional.normalize(images) @ functional.normalize(texts).T
-    return functional.cross_entropy(logits, torch.arange(len(logits)))
+    return functional.cross_entropy(logits, torch.arange(len(logits), device=logits.device))
 
 
 def plain_contrastive(task, batch):
@@ -89,8 +89,10 @@ class JointLossWithAQueue(JointLoss):
         return contrastive(encoded["images"], texts, self.model.scale)
 
 
-@idiom()
+@idiom(train={"micro_batch_size": 8})
 class JointLossInPhases(JointLoss):
+    """Of three workers, two have one micro-batch each, and one has none."""
+
     def make_optimizer(self):
         layers = self.model[:].parameters()
         return {"layers": optim.Adam(layers, RATE), "scale": optim.SGD([self.model.scale], 0.1)}

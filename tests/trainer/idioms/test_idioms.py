@@ -4,8 +4,8 @@ import gc
 import multiprocessing
 import os
 import signal
+import warnings
 from concurrent.futures import ProcessPoolExecutor
-from importlib import import_module
 
 import pytest
 import safetensors.torch
@@ -27,27 +27,15 @@ from trainer.storage import open_storage
 from trainer.training.step import Stepper
 
 KILLED_IN = 7
-SLOW_IMPORTS = {
-    "transformers.optimization": ["no-rate", "warm-up-from-zero"],
-    "transformers.models.gpt2.modeling_gpt2 peft": ["PretrainedUnderPeft"],
-    "monai": ["MonaiMetric", "MonaiAugmentation"],
-    "torchmetrics": ["MetricObject", "MetricCollectionInTheModel", "MetricThatCannotBeAddedUp"],
-}
 
 
 @pytest.fixture(scope="session")
 def parent():
-    """A process that imports each library once and computes nothing, to fork the workers from."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    """A process with no threads, to fork the workers from. So each library is imported once."""
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), initializer=torch.set_num_threads, initargs=[1]
+    ) as pool:
         yield pool
-
-
-def fork_workers(name, workers, spec, killed):
-    for modules in ("torch._dynamo", *(modules for modules, names in SLOW_IMPORTS.items() if name in names)):
-        for module in modules.split():
-            import_module(module)
-    gc.freeze()  # Or each worker's first collection would copy all of that.
-    return fit_on(workers, IDIOMS[name].task, spec, die_before_the_last_sum if killed else None, "fork")
 
 
 def die_before_the_last_sum():
@@ -105,24 +93,30 @@ def assert_like_the_plain_loop(run, task, plain, tolerance):
     torch.testing.assert_close(rates, list(map(sorted, plain.rates)), rtol=1e-6, atol=1e-12)
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", IDIOMS)
-def test_an_idiom_gives_the_plain_loops_result(name, parent, tmp_path):
+def check(name, folder):
     idiom = IDIOMS[name]
-    fit(idiom.task, **spec_of(idiom, tmp_path, "one", bitwise=False))
-    fit(idiom.task, **spec_of(idiom, tmp_path, "calm", bitwise=True))
-    three, killed = (spec_of(idiom, tmp_path, run, bitwise=run == "killed") for run in ("three", "killed"))
-    assert parent.submit(fork_workers, name, 3, three, False).result() == [0, 0, 0]
-    assert parent.submit(fork_workers, name, 3, killed, True).result() == [-signal.SIGKILL, 1, 1]
-    assert parent.submit(fork_workers, name, 2, killed, False).result() == [0, 0]
+    warnings.simplefilter("ignore")
+    one, three = (spec_of(idiom, folder, run, bitwise=False) for run in ("one", "three"))
+    calm, killed = (spec_of(idiom, folder, run, bitwise=True) for run in ("calm", "killed"))
+    fit(idiom.task, **one)
+    fit(idiom.task, **calm)
+    gc.freeze()  # Or each worker's first collection would copy all of this process.
+    assert fit_on(3, idiom.task, three, start_method="fork") == [0, 0, 0]
+    assert fit_on(3, idiom.task, killed, die_before_the_last_sum, "fork") == [-signal.SIGKILL, 1, 1]
+    fit(idiom.task, **killed)
 
-    events = read_events(open_storage(str(tmp_path / "killed")))
+    events = read_events(open_storage(str(folder / "killed")))
     assert [event["step"] for event in events if event["kind"] == "restored"] == [KILLED_IN - 1]
     assert [event["message"] for event in events if event["kind"] == "task"] == [] or idiom.is_warned_of
-    assert compare(str(tmp_path / "calm"), str(tmp_path / "killed"))["differing"] == []
-    recorded = recorded_batches(tmp_path / "one-notes") if idiom.draws else None
+    assert compare(str(folder / "calm"), str(folder / "killed"))["differing"] == []
+    recorded = recorded_batches(folder / "one-notes") if idiom.draws else None
     if recorded:
         assert len(torch.cat([batch[3] for batch in recorded.values()]).unique()) == STEPS * BATCH
     plain = train_plainly(task := idiom.task(), idiom, recorded)
     for run in ("one", "three", "killed"):
-        assert_like_the_plain_loop(tmp_path / run, task, plain, idiom.tolerance)
+        assert_like_the_plain_loop(folder / run, task, plain, idiom.tolerance)
+
+
+@pytest.mark.parametrize("name", IDIOMS)
+def test_an_idiom_gives_the_plain_loops_result(name, parent, tmp_path):
+    parent.submit(check, name, tmp_path).result()

@@ -89,3 +89,11 @@ def test_a_submit_with_a_typo_starts_its_worker_once(make_run):
     output = run.submit(expect=1)
     assert len(run.events("crash")) == 1
     assert re.search(r'Traceback.*\n.*File ".*probe\.py"', output.stdout + output.stderr)
+
+
+def test_a_mistake_that_only_the_backward_pass_shows_ends_the_run(make_run):
+    task, run = Regression(), make_run()
+    task.loss = lambda batch, source: task.model(batch[0]).detach().sum()
+    with pytest.raises(RuntimeError, match="does not require grad"):
+        fit(task, **{key: value for key, value in run.spec.items() if key not in ("task", "args")})
+    assert run.status().error.kind == "fatal"
