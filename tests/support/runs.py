@@ -233,6 +233,12 @@ class Run:
         spec = merged(self.spec, {"resources": {"workers": None}})
         return fit(Probe, **{key: value for key, value in spec.items() if key != "task"})
 
+    def fit_task(self, task, **args):
+        """The same for another task, with its own arguments."""
+        from trainer import fit
+
+        return fit(task, **{key: value for key, value in self.spec.items() if key != "task"} | {"args": args})
+
     def assert_ended_as_if_undisturbed(self):
         assert self.status().state == "succeeded"
         assert_same_bits(self.state(), self.undisturbed().state())

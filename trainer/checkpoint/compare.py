@@ -3,7 +3,6 @@
 import json
 import math
 import sys
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from trainer.checkpoint.restore import read_state
 from trainer.run.catalog import Catalog
 from trainer.run.journal import read_history
 from trainer.storage import open_storage
+from trainer.tensors.codec import leaves
 
 _NOT_COMPARED = ("scoreboard", "model_changes")
 """Logged losses are summed in any order, and `loss` may switch layers on the workers that run it."""
@@ -21,7 +21,7 @@ _NOT_COMPARED = ("scoreboard", "model_changes")
 
 def compare(first: str, second: str) -> dict[str, Any]:
     """`differing` has the paths, and `largest_difference` is that of the weights."""
-    ours, theirs = (dict(_leaves(_results(url), "")) for url in (first, second))
+    ours, theirs = (dict(leaves(_results(url), "/")) for url in (first, second))
     differing = [path for path in ours | theirs if not _same(ours.get(path), theirs.get(path))]
     weights = [(ours.get(path), theirs.get(path)) for path in differing if path.startswith("model/")]
     gaps = [
@@ -40,15 +40,8 @@ def _results(url: str) -> dict[str, Any]:
     return {key: value for key, value in state.items() if key not in _NOT_COMPARED} | {"scores": scores}
 
 
-def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _leaves(item, f"{path}/{key}" if path else str(key))
-    else:
-        yield path, torch.from_numpy(value) if isinstance(value, np.ndarray) else value
-
-
 def _same(a: Any, b: Any) -> bool:
+    a, b = (torch.from_numpy(one) if isinstance(one, np.ndarray) else one for one in (a, b))
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         return a.shape == b.shape and torch.equal(*(one.reshape(-1).view(torch.uint8) for one in (a, b)))
     if isinstance(a, float) and isinstance(b, float) and math.isnan(a):

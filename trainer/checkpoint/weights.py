@@ -20,6 +20,7 @@ from trainer.config.values import is_url
 from trainer.errors import ConfigError
 from trainer.run.catalog import Catalog, Manifest
 from trainer.storage import StorageError, open_storage
+from trainer.tensors.codec import leaves
 
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar")
 _WRAPPER_KEYS = ("state_dict", "model", "model_state_dict", "params_ema", "params")
@@ -76,7 +77,8 @@ def _unwrapped(weights: dict[str, Any], own: Set[str]) -> dict[str, Any]:
         for dot, sign in enumerate(name)
         if sign == "." and name[dot + 1 :] in own
     )
-    best = [prefix for prefix, count in prefixes.items() if count == max(prefixes.values())]
+    most = max(prefixes.values(), default=0)
+    best = [prefix for prefix, count in prefixes.items() if count == most]
     if len(best) > 1 and "model." not in best:
         raise ConfigError(
             f"train.init_from holds the model more than once: under {' and '.join(best)} Save one alone."
@@ -110,11 +112,7 @@ def export(catalog: Catalog, manifest: Manifest, path: Path, part: str = "model"
 
 
 def _tensors_in(state: Any, path: str) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(state, Tensor):
-        yield path, state
-    elif isinstance(state, Mapping | list | tuple):
-        for key, item in state.items() if isinstance(state, Mapping) else enumerate(state):
-            yield from _tensors_in(item, f"{path}.{key}" if path else str(key))
+    return ((name, value) for name, value in leaves(state, ".", path) if isinstance(value, Tensor))
 
 
 def read_weights(origin: str, s3: S3, key: str) -> dict[str, Any]:

@@ -14,10 +14,10 @@ NO_COLLECTIVES = (
     "A task has no torch.distributed group under any scheduler, since its result would depend on the "
     "cluster. For a loss over the whole batch, write encode() and joint_loss() in place of loss()."
 )
+LONE_SAMPLE = "Expected more than 1 value per channel"
+"""What BatchNorm says of a micro-batch of one."""
 _REMEDIES = {
-    "Expected more than 1 value per channel": (
-        "A micro-batch had one sample. Set train.drop_last, or raise train.micro_batch_size."
-    ),
+    LONE_SAMPLE: ("A micro-batch had one sample. Set train.drop_last, or raise train.micro_batch_size."),
     "Default process group has not been initialized": NO_COLLECTIVES,
 }
 _MISTAKES = (

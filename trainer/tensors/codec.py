@@ -3,7 +3,7 @@
 import base64
 import math
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -60,6 +60,15 @@ def flatten(state: Any) -> tuple[Any, dict[str, Tensor]]:
         )
 
     return visit(state, ""), tensors
+
+
+def leaves(state: Any, separator: str, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value that is no dict, list or tuple, with its path. Unlike in `flatten`, tied tensors repeat."""
+    if isinstance(state, Mapping | list | tuple):
+        for key, item in state.items() if isinstance(state, Mapping) else enumerate(state):
+            yield from leaves(item, separator, f"{path}{separator}{key}" if path else str(key))
+    else:
+        yield path, state
 
 
 def is_storable(state: Any) -> bool:

@@ -7,7 +7,6 @@ from torch.optim.swa_utils import AveragedModel
 
 from tests.support.runs import assert_same_bits
 from tests.support.tasks.small import Tokens, tied_model
-from trainer import fit
 from trainer.checkpoint.weights import read_weights, start_from
 from trainer.config.model import S3
 from trainer.errors import ConfigError
@@ -99,7 +98,7 @@ def test_a_copy_of_the_model_starts_from_the_same_weights_or_is_named(make_run, 
     torch.save(
         weights := {key: value + 1 for key, value in tied_model().state_dict().items()}, tmp_path / "w.pt"
     )
-    fit(task, **{key: value for key, value in run.spec.items() if key not in ("task", "args")})
+    run.fit_task(task)
 
     assert_same_bits(dict(task.average.module.state_dict()), weights)
     assert_same_bits(read_weights(run.folder.url, S3(), "key"), weights)

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.functional import mse_loss
 from torch.utils.data import TensorDataset
 
-from trainer import Source, Task, fit
+from trainer import Source, Task
 
 IDIOMS = {}
 RATE = 0.02
@@ -73,10 +73,6 @@ class Small(Task):
 class Fitting(Small):
     def loss(self, batch, source):
         return mse_loss(self.model(batch[0]), batch[1])
-
-
-def train(run, task):
-    return fit(task, **{key: value for key, value in run.spec.items() if key not in ("task", "args")})
 
 
 def having(base=Fitting, **members):

@@ -8,7 +8,7 @@ from torch import nn, optim
 
 from tests.support.runs import assert_same_bits
 from tests.trainer.idioms import drawing, keeping
-from tests.trainer.idioms.table import Fitting, having, own, train
+from tests.trainer.idioms.table import Fitting, having, own
 
 
 class Encoder:
@@ -51,8 +51,8 @@ class OfTheFirstRelease(Fitting, Encoder):
 def test_a_task_of_the_first_release_keeps_its_own_names(make_run):
     schedule = {"schedule": {"name": "constant", "warmup": "2 steps"}}
     run, plain = make_run(steps=2, train=schedule), make_run(steps=2, train=schedule)
-    train(run, task := OfTheFirstRelease())
-    train(plain, own(lambda parameters: optim.SGD(parameters, 0.1)))
+    run.fit_task(task := OfTheFirstRelease())
+    plain.fit_task(own(lambda parameters: optim.SGD(parameters, 0.1)))
 
     assert_same_bits(run.state(), plain.state())
     assert (task.context, task.step, task.calls) == (512, 2, ["make_scheduler", 0.05, 0.1])
@@ -71,10 +71,10 @@ def constant_helpers(task):
 @pytest.mark.filterwarnings("ignore")
 def test_constant_modules_that_cannot_be_written_to_do_not_get_in_the_way(make_run):
     run, plain = (make_run(steps=steps, train={"schedule": {"name": "constant"}}) for steps in (2, 4))
-    train(run, having(build=constant_helpers))
+    run.fit_task(having(build=constant_helpers))
     run.change(train={"duration": "4 steps"})
-    train(run, having(build=constant_helpers))
-    train(plain, Fitting)
+    run.fit_task(having(build=constant_helpers))
+    plain.fit_task(Fitting)
     assert_same_bits(run.state(), plain.state())
 
 
@@ -117,6 +117,7 @@ WARNINGS = {
 
 @pytest.mark.parametrize("words", WARNINGS)
 def test_state_that_may_make_the_result_depend_on_the_cluster_is_named(make_run, words):
-    train(run := make_run(steps=2), WARNINGS[words])
+    run = make_run(steps=2)
+    run.fit_task(WARNINGS[words])
     (event,) = run.events("task")
     assert words in event["message"]

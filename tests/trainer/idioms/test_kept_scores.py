@@ -6,7 +6,7 @@ from torch import nn
 
 from tests.support.groups import fit_on
 from tests.trainer.idioms import scoring
-from tests.trainer.idioms.table import Fitting, rows, train
+from tests.trainer.idioms.table import Fitting, rows
 from trainer import offline
 from trainer.run.catalog import Catalog
 from trainer.standalone.borrowing import process_left_as_it_was
@@ -32,7 +32,8 @@ class NeverClears(Fitting):
 
 
 def test_what_a_validation_left_does_not_reach_the_next(make_run):
-    train(run := make_run(steps=3, validation={"every": "1 step"}), NeverClears)
+    run = make_run(steps=3, validation={"every": "1 step"})
+    run.fit_task(NeverClears)
     assert [row["scores"]["samples"] for row in run.history("validation")] == [23] * 3
 
 
@@ -108,7 +109,7 @@ class Wrapping(Fitting):
 
 def test_a_stored_average_is_scored_again_although_an_attribute_holds_the_model(make_run):
     run = make_run(steps=8, train={"ema": 0.9})
-    scores, catalog = train(run, Wrapping).progress.validation, Catalog(run.folder.storage)
+    scores, catalog = run.fit_task(Wrapping).progress.validation, Catalog(run.folder.storage)
     with process_left_as_it_was():
         assert (
             offline.evaluate(run.folder.latest_submission().config, catalog, catalog.select("last")) == scores

@@ -7,7 +7,7 @@ from torch import nn
 
 from tests.support.groups import fit_on
 from tests.support.runs import assert_same_bits
-from tests.trainer.idioms.table import Fitting, rows, train
+from tests.trainer.idioms.table import Fitting, rows
 from trainer import Task
 
 
@@ -24,7 +24,7 @@ class DrawsInLoss(Fitting):
 
 def test_a_tasks_own_generator_follows_the_micro_batch_in_loss_and_its_own_stream_in_hooks(make_run):
     alone, three = make_run(steps=4), make_run(steps=4)
-    train(alone, task := DrawsInLoss())
+    alone.fit_task(task := DrawsInLoss())
     assert fit_on(3, DrawsInLoss, three.spec | {"args": {}}) == [0] * 3
     assert_same_bits(three.state(), alone.state())
     assert_same_bits(torch.stack(task.drawn), torch.rand(4, generator=torch.Generator().manual_seed(0)))
@@ -69,7 +69,7 @@ def test_a_joint_loss_holds_one_micro_batch_and_replays_its_dropout(make_run):
 
     plain = copy.deepcopy((task := Dropping()).model)
     settings = {"optimizer": {"name": "sgd", "lr": 1}, "clip_grad_norm": None, "schedule": {"warmup": None}}
-    train(make_run(steps=1, train=settings), task)
+    make_run(steps=1, train=settings).fit_task(task)
     plain(*task.seen).var().backward()
     torch.testing.assert_close(task.model.weight, plain.weight - plain.weight.grad)
     assert Counted.Token.most == 1

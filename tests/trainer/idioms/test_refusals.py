@@ -7,7 +7,7 @@ from torch import optim
 
 from tests.support.groups import fit_on
 from tests.trainer.idioms import forms, optimizing, scoring
-from tests.trainer.idioms.table import Fitting, Small, having, own, rows, train
+from tests.trainer.idioms.table import Fitting, Small, having, own, rows
 from trainer import Source
 from trainer.errors import ConfigError
 
@@ -112,7 +112,7 @@ REFUSED = {
 def test_it_is_refused_before_a_step_is_recorded(make_run, message):
     run = make_run(steps=3, logging={"every": "1 step"})
     with pytest.raises(ConfigError, match=message):
-        train(run, REFUSED[message])
+        run.fit_task(REFUSED[message])
     assert (run.status().state, run.history()) == ("failed", [])
 
 
@@ -126,7 +126,7 @@ def test_it_is_refused_before_a_step_is_recorded(make_run, message):
 )
 def test_what_would_differ_between_workers_is_refused(make_run, task, message):
     with pytest.raises(ConfigError, match=message):
-        train(make_run(steps=4), task)
+        make_run(steps=4).fit_task(task)
 
 
 class Unasking(Small):

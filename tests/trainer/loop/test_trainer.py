@@ -12,12 +12,8 @@ from tests.support.groups import fit_on
 from tests.support.runs import assert_same_bits
 from tests.support.tasks.probe import Probe
 from tests.support.tasks.small import Regression, Scripted, Tokens
-from trainer import Source, fit
+from trainer import Source
 from trainer.errors import ConfigError, NonFiniteError
-
-
-def train(run, task, **args):
-    return fit(task, **{key: value for key, value in run.spec.items() if key != "task"} | {"args": args})
 
 
 @pytest.mark.parametrize(
@@ -29,11 +25,11 @@ def test_every_optimizer_and_precision_learns_and_resumes_to_the_same_bits(make_
     settings = {"precision": precision, "channels_last": True, "bitwise": False, "optimizer": optimizer}
     settings["schedule"] = {"name": "constant"}
     whole = make_run(steps=24, train=settings, validation={"at_start": True})
-    train(whole, Regression)
+    whole.fit_task(Regression)
     parts = make_run(steps=9, train=settings)
-    train(parts, Regression)
+    parts.fit_task(Regression)
     parts.change(train={"duration": "24 steps"})
-    train(parts, Regression)
+    parts.fit_task(Regression)
 
     assert_same_bits(parts.state(), whole.state())
     first, last = (row["scores"]["loss"] for row in whole.history("validation"))
@@ -43,8 +39,8 @@ def test_every_optimizer_and_precision_learns_and_resumes_to_the_same_bits(make_
 def test_an_fp16_overflow_skips_the_update_on_every_worker_and_the_scale_is_saved(make_run):
     settings = {"precision": "fp16", "schedule": {"name": "constant"}}
     whole, parts = (make_run(steps=steps, train=settings, logging={"every": "1 step"}) for steps in (20, 3))
-    train(whole, Regression, scale=1e3)
-    train(parts, Regression, scale=1e3)
+    whole.fit_task(Regression, scale=1e3)
+    parts.fit_task(Regression, scale=1e3)
     parts.change(train={"duration": "20 steps"})
     assert fit_on(6, Regression, parts.spec | {"args": {"scale": 1e3}}) == [0] * 6
 
@@ -61,7 +57,7 @@ def test_fp16_gradients_that_no_scale_makes_finite_fail_the_run(make_run):
             return (0 * super().loss(batch, source)).sqrt()
 
     with pytest.raises(NonFiniteError, match="gradient norm became nan"):
-        train(make_run(steps=40, train={"precision": "fp16"}), RootOfZero)
+        make_run(steps=40, train={"precision": "fp16"}).fit_task(RootOfZero)
 
 
 @pytest.mark.long
@@ -79,7 +75,7 @@ def test_intervals_count_in_steps_epochs_or_samples_and_fall_mid_epoch(make_run)
         logging={"every": "25 samples"},
         checkpoint={"every": "3 steps", "permanent_every": "1 epoch", "keep": 1},
     )
-    train(run, Regression)
+    run.fit_task(Regression)
 
     # An epoch of 32 samples is four steps: three of 10 and one of 2.
     assert [row["step"] for row in run.history("validation")] == [0, 2, 4, 6, 8, 10, 12, 13]
@@ -90,7 +86,7 @@ def test_intervals_count_in_steps_epochs_or_samples_and_fall_mid_epoch(make_run)
 def test_each_tracked_score_keeps_its_strictly_best_checkpoint_and_nan_never_wins(make_run):
     best = [{"metric": "score", "mode": "max"}, {"metric": "loss", "mode": "min"}]
     run = make_run(steps=7, validation={"every": "1 step", "best": best}, checkpoint={"keep": 1})
-    train(run, Scripted, scores=[0, "nan", 0.2, 0.9, 0.9, "nan", 0.1, 0.3])
+    run.fit_task(Scripted, scores=[0, "nan", 0.2, 0.9, 0.9, "nan", 0.1, 0.3])
 
     lowest = min(run.history("validation"), key=lambda row: row["scores"]["loss"])["step"]
     assert {name: best.step for name, best in run.status().best.items()} == {"score": 3, "loss": lowest}
@@ -105,10 +101,10 @@ def test_early_stopping_survives_a_resume_and_a_stopped_run_stays_stopped(make_r
     early_stop = {"patience": 3, "min_duration": earliest}
     validation = {"every": "1 step", "best": [{"metric": "score", "mode": "max"}], "early_stop": early_stop}
     run = make_run(steps=4, validation=validation)
-    assert not train(run, Scripted, scores=scores).progress.stopped_early
+    assert not run.fit_task(Scripted, scores=scores).progress.stopped_early
     for duration in ("20 steps", "9 epochs"):
         run.change(train={"duration": duration})
-        progress = train(run, Scripted, scores=scores).progress
+        progress = run.fit_task(Scripted, scores=scores).progress
         assert (progress.step, progress.stopped_early) == (stops_at, True)
 
 
@@ -138,7 +134,7 @@ def test_a_non_finite_gradient_never_reaches_the_weights(make_run):
             return (0 * self.model(batch[0])).abs().sqrt().mean()
 
     with pytest.raises(NonFiniteError, match="gradient norm"):
-        train(make_run(), Steep)
+        make_run().fit_task(Steep)
 
 
 def test_named_sets_report_apart_and_a_cap_spreads_over_the_set(make_run):
@@ -155,7 +151,7 @@ def test_named_sets_report_apart_and_a_cap_spreads_over_the_set(make_run):
             return {"first.txt": f"of {source}"}
 
     run = make_run(steps=2, validation={"max_samples": 4})
-    assert train(run, Named).progress.validation == {"a/value": (0 + 25 + 50 + 75) / 4, "b/value": 1.0}
+    assert run.fit_task(Named).progress.validation == {"a/value": (0 + 25 + 50 + 75) / 4, "b/value": 1.0}
     assert run.folder.storage.read("previews/step-000000002/b/first.txt") == b"of b"
 
 
@@ -170,10 +166,10 @@ def test_a_tasks_own_optimizer_follows_the_schedule_and_resumes(make_run):
 
     settings = {"schedule": {"name": "constant", "warmup": "10 steps"}}
     whole, parts = make_run(steps=20, train=settings), make_run(steps=11, train=settings)
-    train(whole, Own)
-    train(parts, Own)
+    whole.fit_task(Own)
+    parts.fit_task(Own)
     parts.change(train={"duration": "20 steps"})
-    train(parts, Own)
+    parts.fit_task(Own)
 
     assert whole.history()[0]["lr"] == {"0": 0.05, "1": 0.005}
     assert_same_bits(parts.state(), whole.state())
@@ -183,8 +179,8 @@ def test_window_means_weigh_by_count_and_moving_averages_are_logged(make_run):
     each, windows = (
         make_run(steps=4, train={"batch_size": 8}, logging={"every": f"{n} steps"}) for n in (1, 4)
     )
-    train(each, Tokens)
-    train(windows, Tokens)
+    each.fit_task(Tokens)
+    windows.fit_task(Tokens)
 
     task = Tokens()
     counts = [float(task.count(task.train_data.dataset[8 * i : 8 * i + 8], "")) for i in range(4)]
@@ -216,7 +212,7 @@ def test_a_parameter_that_would_silently_never_be_trained_is_refused(make_run):
 
     for task, name in ((Outside, "head.weight"), (Thawing, "model.0.weight")):
         with pytest.raises(ConfigError, match=f"self.{name} gets a gradient, but would never be trained"):
-            train(make_run(), task)
+            make_run().fit_task(task)
 
 
 def test_an_optimizer_of_some_parameters_clips_by_those_and_takes_new_settings_on_a_resume(make_run):
@@ -231,15 +227,15 @@ def test_an_optimizer_of_some_parameters_clips_by_those_and_takes_new_settings_o
             return self.build()
 
     full, half = (make_run(steps=5, train={"precision": name}) for name in ("fp32", "fp16"))
-    train(full, Head)
-    train(half, Head)
+    full.fit_task(Head)
+    half.fit_task(Head)
     assert half.history()[0]["grad_norm"] == pytest.approx(full.history()[0]["grad_norm"], rel=0.2)
 
     before = full.state()["model"]["3.weight"].norm()
     full.change(train={"duration": "30 steps"})
     with pytest.raises(ConfigError, match="the optimizer was SGD and is now Adam"):
-        train(full, Head, kind="Adam")
-    train(full, Head, decay=5.0)
+        full.fit_task(Head, kind="Adam")
+    full.fit_task(Head, decay=5.0)
     assert full.state()["model"]["3.weight"].norm() < 0.2 * before
 
 
@@ -247,7 +243,7 @@ def test_a_frozen_layer_that_the_task_put_in_eval_mode_stays_so(make_run):
     task = Regression()
     task.model.insert(1, nn.BatchNorm2d(4).requires_grad_(False))
     task.model.eval()
-    train(make_run(steps=3), task)
+    make_run(steps=3).fit_task(task)
     assert [layer.training for layer in task.model] == [True, False, True, True, True]
 
 
@@ -259,17 +255,17 @@ def test_drop_last_spares_batch_norm_a_last_step_of_one_sample(make_run):
 
     run = make_run(train={"duration": "2 epochs"})
     with pytest.raises(ConfigError, match=r"leave one sample alone.*train\.drop_last"):
-        train(run, normed())
+        run.fit_task(normed())
     assert run.history() == []
     run.change(train={"drop_last": True})
-    progress = train(run, normed()).progress
+    progress = run.fit_task(normed()).progress
     assert (progress.step, progress.samples) == (4, 40)
 
 
 def test_a_mistake_that_only_the_last_validation_shows_costs_no_training(make_run):
     run = make_run(validation={"best": [{"metric": "acuracy", "mode": "max"}]})
     with pytest.raises(ConfigError, match="tracks 'acuracy', but validation gives: loss"):
-        train(run, Regression)
+        run.fit_task(Regression)
     assert run.checkpoint_steps() == [30]
 
 
@@ -301,7 +297,7 @@ def test_a_task_that_cannot_keep_the_promises_is_refused_with_the_reason(make_ru
     task = Regression()
     vars(task).update(change)
     with pytest.raises(ConfigError, match=message):
-        train(make_run(steps=2), task)
+        make_run(steps=2).fit_task(task)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support.tasks.small import Regression
-from trainer import Source, fit
+from trainer import Source
 
 
 def misspelt(task, batch):
@@ -46,7 +46,7 @@ def out_of_memory(task, batch):
 
 def failure_of(run, task):
     with pytest.raises((AttributeError, RuntimeError, OSError, KeyError, TypeError)):
-        fit(task, **{key: value for key, value in run.spec.items() if key not in ("task", "args")})
+        run.fit_task(task)
     (failure,) = run.folder.latest_submission().failures()
     assert re.search(r'File "(.*?)"', failure.traceback)[1] == __file__
     return failure
@@ -95,5 +95,5 @@ def test_a_mistake_that_only_the_backward_pass_shows_ends_the_run(make_run):
     task, run = Regression(), make_run()
     task.loss = lambda batch, source: task.model(batch[0]).detach().sum()
     with pytest.raises(RuntimeError, match="does not require grad"):
-        fit(task, **{key: value for key, value in run.spec.items() if key not in ("task", "args")})
+        run.fit_task(task)
     assert run.status().error.kind == "fatal"

@@ -5,7 +5,7 @@ import torch
 
 from tests.support.tasks.probe import Probe
 from tests.support.tasks.small import Regression
-from trainer import Source, Task, fit
+from trainer import Source, Task
 from trainer.errors import ConfigError
 from trainer.run import identity
 from trainer.run.catalog import Catalog
@@ -38,21 +38,17 @@ def test_a_source_that_is_gone_is_refused(make_run, monkeypatch):
 def test_a_smaller_micro_batch_is_allowed_without_bitwise(make_run):
     settings = {"micro_batch_size": 5, "schedule": {"name": "constant"}}
     run, whole = make_run(steps=4, train=settings), make_run(steps=8, train=settings)
-    train(run, Regression)
-    train(whole, Regression)
+    run.fit_task(Regression)
+    whole.fit_task(Regression)
     run.change(train={"duration": "8 steps", "micro_batch_size": 2})
     with pytest.raises(ConfigError, match=r"Without train\.bitwise, a smaller micro-batch is allowed"):
-        train(run, Regression)
+        run.fit_task(Regression)
     run.change(train={"bitwise": False})
-    train(run, Regression)
+    run.fit_task(Regression)
 
     (event,) = run.events("micro-batch-changed")
     assert "train.micro_batch_size was 5 and is now 2" in event["message"]
     torch.testing.assert_close(run.state(), whole.state(), rtol=1e-4, atol=1e-5)
-
-
-def train(run, task, **args):
-    return fit(task, **{key: value for key, value in run.spec.items() if key != "task"} | {"args": args})
 
 
 class Mixture(Task):
@@ -69,7 +65,7 @@ class Mixture(Task):
 def test_new_data_needs_its_flag_is_recorded_and_leaves_other_sources_where_they_stood(make_run):
     def go(run, steps, data, **settings):
         run.change(train={"duration": f"{steps} steps", "allow_new_data": False, **settings})
-        return train(run, Mixture, seen=str(run.notes / "seen"), **data).progress
+        return run.fit_task(Mixture, seen=str(run.notes / "seen"), **data).progress
 
     def seen(run, source):
         return [int(line.split()[1]) for line in run.noted("seen") if line.startswith(source)]

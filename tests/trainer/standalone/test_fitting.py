@@ -14,7 +14,6 @@ from tests.support.groups import fit_on
 from tests.support.ports import reserved_port
 from tests.support.runs import assert_same_bits
 from tests.support.tasks.probe import Probe
-from trainer import fit
 from trainer.errors import ConfigError
 
 
@@ -60,15 +59,11 @@ def test_a_stored_error_holds_no_secret_and_any_file_name(make_run, monkeypatch)
     assert failure.message == "OSError: *** was refused for caf\\udce9" and "hf_01" not in failure.traceback
 
 
-def settings_of(run):
-    return {key: value for key, value in run.spec.items() if key not in ("task", "args")}
-
-
 def test_a_task_that_is_given_to_a_finished_run_gets_its_state(make_run):
     run = make_run(steps=3)
-    fit(trained := Probe(), **settings_of(run))
+    run.fit_task(trained := Probe())
     again = Probe()
-    assert fit(again, **settings_of(run)).state == "succeeded"
+    assert run.fit_task(again).state == "succeeded"
     assert_same_bits(
         [again.model.state_dict(), again.state_dict()], [trained.model.state_dict(), trained.state_dict()]
     )
@@ -76,7 +71,7 @@ def test_a_task_that_is_given_to_a_finished_run_gets_its_state(make_run):
 
 def test_workers_that_nobody_has_started_are_refused(make_run):
     with pytest.raises(ConfigError, match=r"resources\.workers is 2.*torchrun --nproc-per-node 2"):
-        fit(Probe, **settings_of(make_run(resources={"workers": 2})))
+        make_run(resources={"workers": 2}).fit_task(Probe)
 
 
 def test_the_callers_process_is_left_as_it_was(make_run):

@@ -10,6 +10,7 @@ from torch import Tensor
 from trainer.devices.runtime import modules_of
 from trainer.distributed.engine_group import default_group_hidden
 from trainer.errors import ConfigError
+from trainer.process.failures import LONE_SAMPLE
 from trainer.training.passes.result import named_terms
 from trainer.training.workload import Workload
 
@@ -39,7 +40,7 @@ def refuse_lone_samples(workload: Workload, phases: Sequence[str | None]) -> Non
         try:
             try_out(workload, next(workload.loader.load([lone])), lone.source, 1, phases)
         except ValueError as error:
-            if "Expected more than 1 value per channel" not in str(error):
+            if LONE_SAMPLE not in str(error):
                 raise
             shape = workload.plan.sources[lone.source]
             raise ConfigError(

@@ -66,14 +66,15 @@ class Leftovers:
                     "another part. Read it in summarize(), and take what that returns from `scores`."
                 )
         finally:
+            for_summarize, for_itself = read.changes(), own.changes()
             if whole:
-                self._left |= {change.name for change in read.changes()}
-                _undo_with(self._unless_done, own.changes())
-                _undo_with(self._at_end, read.changes())
+                self._left |= {change.name for change in for_summarize}
+                _undo_with(self._unless_done, for_itself)
+                _undo_with(self._at_end, for_summarize)
             else:
                 with contextlib.ExitStack() as now:
                     now.callback(self._buffers.assign, buffers)
-                    _undo_with(now, read.changes() + own.changes())
+                    _undo_with(now, for_summarize + for_itself)
 
     @contextlib.contextmanager
     def of_summarize(self) -> Iterator[dict[str, Any]]:

@@ -50,8 +50,8 @@ def choose_optimizers(workload: Workload) -> list[Choice]:
                 *([index] if optimizers[1:] and not is_ours else []),
             ]
             prefix = "".join(f"{part}/" for part in parts)
-            known = [one.scheduler for one in choices if one.optimizer is optimizer]
-            scheduler = make_scheduler(optimizer) if make_scheduler and not known else None
+            is_new = all(one.optimizer is not optimizer for one in choices)
+            scheduler = make_scheduler(optimizer) if make_scheduler and is_new else None
             _refuse_unfit_scheduler(scheduler)
             choices.append(Choice(optimizer, scheduler, phase, prefix, is_ours))
     if not choices:
