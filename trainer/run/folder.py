@@ -1,5 +1,6 @@
 """Where each document lives in `<storage>/<name>`. The layout is described in docs/format.md."""
 
+import hashlib
 import json
 import socket
 import uuid
@@ -11,6 +12,7 @@ from trainer.config.script import ScriptConfig, stored_config
 from trainer.errors import ConfigError, FatalError
 from trainer.run.records import (
     FORMAT,
+    BadNode,
     Claim,
     Failure,
     Outcome,
@@ -103,6 +105,19 @@ class Submission:
     def add_failure(self, failure: Failure) -> None:
         self.storage.write(f"failures/{uuid.uuid4().hex}.json", failure.encode())
 
+    def bad_nodes(self, *, unproven_too: bool = False) -> list[BadNode]:
+        """Those that are set aside, the first one first."""
+        found = (read_record(self.storage, entry.key, BadNode) for entry in self.storage.list("set-aside"))
+        return sorted(
+            (one for one in found if one and (one.proven or unproven_too)), key=lambda one: one.time
+        )
+
+    def set_aside(self, node: BadNode) -> None:
+        self.storage.write(_bad_node_key(node), node.encode())
+
+    def take_back(self, node: BadNode) -> None:
+        self.storage.delete([_bad_node_key(node)])
+
 
 class RunFolder:
     def __init__(self, storage: Storage) -> None:
@@ -162,6 +177,10 @@ def open_submission(run_url: str, number: int, patience: float = 60.0) -> Submis
 
 def _submission_folder(number: int) -> str:
     return f"submissions/{number:06d}"
+
+
+def _bad_node_key(node: BadNode) -> str:
+    return f"set-aside/{hashlib.sha256(f'{node.node} {node.host}'.encode()).hexdigest()[:16]}.json"
 
 
 def _generation_key(generation: int) -> str:

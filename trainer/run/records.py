@@ -88,6 +88,29 @@ class Failure(Record):
         return f"{self.message} ({where})" if where and self.kind != "config" else self.message
 
 
+Fault = Literal["setup", "start", "health", "crashes", "differs", "replica", "audit", "slow"]
+"""What can be wrong with a node."""
+
+
+class BadNode(Record):
+    """A node that takes no part in its submission any more."""
+
+    node: str
+    host: str
+    machine: str | None = None
+    """What a pod runs on, where its `host` is only the pod."""
+    fault: Fault
+    message: str
+    step: int | None = None
+    proven: bool = True
+    """False until the same work has succeeded elsewhere. Till then the fault may be the task's."""
+    time: float = Field(default_factory=time.time)
+
+    def __str__(self) -> str:
+        place = self.machine or self.host
+        return f"{self.node}{f' on {place}' * (place != self.node)}: {self.message}"
+
+
 class BestScore(Record):
     value: float
     step: int
