@@ -1,4 +1,10 @@
-"""Errors whose message is written for the user, and the one that ends a group."""
+"""Errors whose message is written for the user, and those that end a group."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+Fault = Literal["setup", "start", "health", "crashes", "differs", "replica", "audit", "slow"]
+"""What can be wrong with a node."""
 
 
 class FatalError(Exception):
@@ -10,7 +16,11 @@ class ConfigError(FatalError):
 
 
 class NonFiniteError(FatalError):
-    """A loss or a gradient became NaN or infinite."""
+    """A loss, a gradient or the state became NaN or infinite."""
+
+
+class DisagreementError(FatalError):
+    """Workers differ in what must be the same, and no majority tells which is right."""
 
 
 class CheckpointError(FatalError):
@@ -19,3 +29,25 @@ class CheckpointError(FatalError):
 
 class GroupBroken(Exception):
     """A peer is lost. The step in flight has left no trace, and can be redone in another group."""
+
+
+class NodeFault(Exception):
+    """A check has found this worker's node wanting. Its agent sets it aside, if the run can spare it."""
+
+    def __init__(self, fault: Fault, message: str, finding: str = "") -> None:
+        """A `finding` that comes up again on another node is the task's fault after all."""
+        super().__init__(message)
+        self.fault, self.finding = fault, finding
+
+
+class Outvoted(Exception):
+    """Raised on all workers alike, when some of them have something else than the majority."""
+
+    def __init__(self, faults: Mapping[int, NodeFault], *, taints_state: bool = False) -> None:
+        """By rank. The state is tainted if they may have spoiled earlier steps with their gradients."""
+        super().__init__()
+        self.faults, self.taints_state = faults, taints_state
+
+
+class StateDiscarded(Exception):
+    """The state cannot be trusted. The worker starts again, from the last checkpoint."""

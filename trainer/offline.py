@@ -36,7 +36,7 @@ def evaluate(config: Config, catalog: Catalog, manifest: Manifest) -> dict[str, 
         saved = read_state(catalog, manifest)
         TrainState(workload).load_for_scoring(saved)
         load_weights(workload.task.model, scored_weights(saved))
-        validated = validate(workload, Group(device=runtime.device), WorkerStatus())
+        validated = validate(workload, Group(device=runtime.device), WorkerStatus(), {})
         assert validated
         return validated.scores
     finally:

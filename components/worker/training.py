@@ -1,5 +1,8 @@
 """A worker builds the task once, then trains in one group after another."""
 
+import contextlib
+import threading
+
 from components.lifecycle import exit_codes
 from components.rendezvous.generation import Generation
 from components.rendezvous.joining import Rendezvous
@@ -7,12 +10,14 @@ from components.rendezvous.messages import Roster, Rules, Verdict
 from components.rendezvous.transport import Transport
 from components.worker import process_group
 from components.worker.assignment import Assignment
+from trainer.devices.check import check_health
 from trainer.devices.runtime import set_up_process
 from trainer.distributed import nccl_settings
 from trainer.distributed.group import Group
 from trainer.distributed.nccl import Nccl
 from trainer.distributed.stalls import EVERYONE_WAITED
-from trainer.errors import GroupBroken
+from trainer.errors import GroupBroken, StateDiscarded
+from trainer.loop.deadline import watch_grace_period
 from trainer.loop.trainer import Exit, Observer, Trainer
 from trainer.process.loading import build_task
 from trainer.process.status import Stop, WorkerStatus
@@ -22,6 +27,7 @@ from trainer.training.workload import Workload
 
 MOST_FRUITLESS_GROUPS = 5
 """Of the same members, with no step done. Then something is wrong that regrouping does not cure."""
+OVERDUE = "a worker that was told to stop could not wait for the step's end"
 
 
 class Worker:
@@ -38,9 +44,15 @@ class Worker:
         self._status = status
         status.expect(config.recovery.slow_timeout)
         runtime = set_up_process(config, assignment.local_rank, assignment.workers_on_host)
+        check_health(runtime.device)
         # All that is slow comes before joining, so that the others barely pause.
         self._trainer = Trainer(
-            submission, Workload(build_task(config), config, runtime), status, publisher, observer
+            submission,
+            Workload(build_task(config), config, runtime),
+            status,
+            publisher,
+            observer,
+            assignment.node.name,
         )
         nodes, recovery = config.resources.nodes, config.recovery
         self._rendezvous = Rendezvous(
@@ -60,13 +72,51 @@ class Worker:
             transport=transport,
         )
         self._previous: Generation | None = None
-        self._checked_network = False
+        self._checked_network = self._is_overdue = False
         self._fruitless: list[tuple[set[str], int]] = []
 
     def run(self) -> int:
+        status, done = self._status, threading.Event()
+        watch_grace_period(
+            self._config.recovery.grace_period, status, self._trainer.voter, self._give_up, done
+        )
+        try:
+            return self._train_in_groups()
+        except StateDiscarded:
+            return exit_codes.LEFT  # Its agent starts another in its place.
+        except Exception as error:
+            place = (status.generation, status.rank, status.step)
+            with contextlib.suppress(Exception):  # Its device may be past saving, and the first error counts.
+                if self._trainer.withdraw(error):
+                    self._train_in_groups()
+            status.generation, status.rank, status.step = place
+            raise
+        finally:
+            done.set()
+
+    def _give_up(self) -> None:
+        """From another thread."""
+        self._is_overdue = True
+        if generation := self._rendezvous.current:
+            generation.propose(Verdict(cause="lost", detail=OVERDUE))
+            generation.ended.wait(1.0)
+            generation.end()
+
+    def _is_out_of_time(self) -> bool:
+        """All who were told go by the first one's word, or their next group would fence its save."""
+        current = self._rendezvous.current
+        return self._is_overdue or bool(self._status.stop and current and current.verdict.detail == OVERDUE)
+
+    def _train_in_groups(self) -> int:
         while True:
             self._status.wait_for_others()
-            generation = self._rendezvous.join(giving_up=lambda: self._status.stop != Stop.NO)
+            generation = self._rendezvous.join(
+                giving_up=lambda: self._status.stop != Stop.NO, abandon=self._is_out_of_time
+            )
+            if self._is_out_of_time() and (last := self._rendezvous.current):
+                with contextlib.suppress(GroupBroken):  # Others have gone on, and have its steps.
+                    self._trainer.save_alone(last.number, stopping=True)
+                return exit_codes.LEFT
             if generation is None:
                 return exit_codes.LEFT
             try:
@@ -99,7 +149,7 @@ class Worker:
             group = self._connect(generation)
             exit = self._trainer.train(group)
             verdict = self._agree_on_verdict(generation, group, exit)
-        except GroupBroken:
+        except Exception:
             self._leave(generation, group, verdict)
             raise
         if exit in (Exit.NEWCOMERS, Exit.OTHERS_LEAVING):
@@ -107,6 +157,7 @@ class Worker:
         return exit
 
     def _connect(self, generation: Generation) -> Group:
+        assert generation.roster
         previous, self._previous = self._previous, generation
         # If regrouping itself stalls, the agent replaces this worker.
         recovery, device = self._config.recovery, self._trainer.workload.runtime.device
@@ -114,6 +165,7 @@ class Worker:
         group = process_group.connect(
             generation, device, recovery.collective_timeout, recovery.hang_timeout, self._config.train.bitwise
         )
+        group.can_spare_a_node = len(generation.roster.nodes) > self._config.resources.nodes.min
         group.cause = previous.verdict.cause if previous else None
         if group.rank == 0:
             self._announce(generation, previous, group)

@@ -15,7 +15,7 @@ from trainer.config.model import Checkpoint
 class Action(enum.Enum):
     NOTHING = enum.auto()
     POSTPONE = enum.auto()
-    """Save at the first step at which no upload is under way."""
+    """Save at the first step at which nothing stands in the way."""
     SAVE = enum.auto()
     """Take a snapshot now. It replaces one that is still uploading."""
     WAIT_THEN_SAVE = enum.auto()
@@ -30,6 +30,8 @@ class Situation:
     """It is a best or a permanent step, or training is about to pause or end."""
     due: bool = False
     """`checkpoint.every` has come round, now or at a step whose save was postponed or lost."""
+    awaits_audit: bool = False
+    """The run audits, and has not audited this step. A faulty device may have spoiled it."""
     uploading: bool = False
     upload_is_kept: bool = False
     """The upload is of a permanent step, or of one that is still a best."""
@@ -39,10 +41,10 @@ class Situation:
 def decide(now: Situation) -> Action:
     if now.saved or not (now.required or now.due):
         return Action.NOTHING
+    if not now.required and (now.uploading or now.awaits_audit):
+        return Action.POSTPONE
     if not now.uploading:
         return Action.SAVE
-    if not now.required:
-        return Action.POSTPONE
     return Action.WAIT_THEN_SAVE if now.upload_is_kept or now.upload_is_overdue else Action.SAVE
 
 

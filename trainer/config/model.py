@@ -204,6 +204,8 @@ class Train(Section):
     """`auto` is fp32 on a CPU, and on a GPU bf16 where it is native, else fp16."""
     bitwise: bool = False
     """Gives the same bits at any number of workers, on the same kind of hardware and software."""
+    balance: bool | None = None
+    """Gives slow workers fewer micro-batches. Default: with `bitwise`, since it changes the rounding."""
     optimizer: Optimizer = Optimizer()
     schedule: Schedule = Schedule()
     ema: Annotated[float, Field(gt=0, lt=1)] | None = None
@@ -341,6 +343,10 @@ class Recovery(Section):
     """How long nodes below the minimum wait for another before the run fails."""
     grace_period: Seconds = 120.0
     """How long a node that was asked to stop may take to finish its step and save."""
+    compare_nodes: bool = True
+    """Whether a node whose modules or samples differ from the others' is kept out."""
+    audit_every: Length | None = None
+    """Steps, epochs or samples between steps that are computed twice, to find a faulty device."""
 
     @property
     def collective_timeout(self) -> float:

@@ -1,22 +1,36 @@
 """Reads batches, in this process or in others. One loader item is one whole, seeded micro-batch."""
 
+import contextlib
 import math
 import signal
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
 
 from trainer import torch_private
 from trainer.data.plan import MicroBatch
+from trainer.data.sources import label_of
 from trainer.inspection.changes import Watch
 from trainer.inspection.generators import Generators
 from trainer.process import seeds
 from trainer.process.stop_signals import STOP_SIGNALS
 from trainer.task import Source, Task
 from trainer.tensors.batches import map_leaves
+from trainer.tensors.digests import digest_of_sample
+
+_MOST_NAMED = 32
+
+
+class Probe(NamedTuple):
+    """Asks for the digest of a job's one sample, or None if that cannot be read."""
+
+    job: MicroBatch
+
+
+Job = MicroBatch | Probe | None
 
 
 class _Fetcher(Dataset[Any]):
@@ -28,28 +42,64 @@ class _Fetcher(Dataset[Any]):
             for name, source in named.items()
         }
 
-    def __getitem__(self, job: MicroBatch | None) -> Any:
+    def __getitem__(self, job: Job) -> Any:
         if job is None:
             return None
+        if isinstance(job, Probe):
+            try:
+                return tuple(digest_of_sample(_read(self._seeded(job.job), job.job)))
+            except Exception:  # Training meets it again if it matters, and saves first.
+                return None
+        source = self._seeded(job)
+        if type(source.dataset) is TensorDataset and source.collate is None:
+            return [tensor[job.indices] for tensor in source.dataset.tensors]
+        samples = _read(source, job)
+        with _naming(job, job.indices, "collating"):
+            return (source.collate or default_collate)(samples)
+
+    def _seeded(self, job: MicroBatch) -> Source:
         source = self._sources[job.split][job.source]
         self.generators[job.split, job.source].reseed(job.seed)
         if source.reseed:
             source.reseed(seeds.derive(job.seed, "reseed") >> 32)
         seeds.seed_globals(job.seed)
-        dataset = source.dataset
-        if type(dataset) is TensorDataset and source.collate is None:
-            return [tensor[job.indices] for tensor in dataset.tensors]
-        fetch_many = getattr(dataset, "__getitems__", None)
-        samples = fetch_many(job.indices) if fetch_many else [dataset[index] for index in job.indices]
-        return (source.collate or default_collate)(samples)
+        return source
+
+
+def _read(source: Source, job: MicroBatch) -> Any:
+    dataset = source.dataset
+    # A Subset has one whether or not its dataset does, and reading by it would not tell which sample failed.
+    fetch_many = getattr(dataset, "__getitems__", None)
+    if fetch_many and not (type(dataset) is Subset and not hasattr(dataset.dataset, "__getitems__")):
+        with _naming(job, job.indices, "reading"):
+            return fetch_many(job.indices)
+    samples = []
+    for index in job.indices:
+        try:
+            samples.append(dataset[index])
+        except Exception:
+            with _naming(job, [index], "reading"):
+                raise
+    return samples
+
+
+@contextlib.contextmanager
+def _naming(job: MicroBatch, indices: list[int], activity: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        listed = ", ".join(map(str, indices[:_MOST_NAMED])) + ", ..." * (len(indices) > _MOST_NAMED)
+        what = f"sample{'s' * (len(indices) > 1)} {listed} of {label_of(job.split, job.source)}"
+        error.add_note(f"It happened in {activity} {what}.")
+        raise
 
 
 class _Jobs:
     """A sampler whose content can be replaced while the loader's processes live on."""
 
-    current: Iterable[MicroBatch | None] = ()
+    current: Iterable[Job] = ()
 
-    def __iter__(self) -> Iterator[MicroBatch | None]:
+    def __iter__(self) -> Iterator[Job]:
         return iter(self.current)
 
 
@@ -95,7 +145,7 @@ class Loader:
         self.close()
         return True
 
-    def load(self, jobs: Iterable[MicroBatch | None]) -> Iterator[Any]:
+    def load(self, jobs: Iterable[Job]) -> Iterator[Any]:
         """The batches, in order. A later call ends the iterator of an earlier one."""
         if self._loader is None:
             return map(self._fetch_here, jobs)
@@ -107,7 +157,7 @@ class Loader:
             torch_private.stop_loader_processes(self._loader)
             self._loader = None
 
-    def _fetch_here(self, job: MicroBatch | None) -> Any:
+    def _fetch_here(self, job: Job) -> Any:
         threads = torch.get_num_threads()
         if threads == 1:
             return self._fetcher[job]

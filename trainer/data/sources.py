@@ -29,6 +29,11 @@ def named_sources(data: Any, attribute: str) -> dict[str, Source]:
     return sources
 
 
+def label_of(split: str, name: str) -> str:
+    """As the task's author would write it."""
+    return f"{split}_data" if name == DEFAULT_SOURCE else f"{split}_data[{name!r}]"
+
+
 def _problem_with(source: Source) -> str | None:
     dataset = source.dataset
     if isinstance(dataset, DataLoader):

@@ -1,9 +1,16 @@
-"""`python -m trainer.devices.check` runs a kernel on each GPU, and prints JSON for `launcher doctor`."""
+"""Whether a device computes rightly. Every worker tries its own before it builds the task.
+
+`python -m trainer.devices.check` tries each GPU, and prints JSON for `launcher doctor`.
+"""
 
 import json
 from typing import Any
 
 import torch
+
+from trainer.errors import NodeFault
+
+_SIZE = 64
 
 
 def check_devices() -> dict[str, Any]:
@@ -16,14 +23,21 @@ def check_devices() -> dict[str, Any]:
     return facts | {"architectures": torch.cuda.get_arch_list(), "gpus": gpus}
 
 
+def check_health(device: torch.device) -> None:
+    if problem := run_kernel(device):
+        raise NodeFault("health", f"{device} failed its health check: {problem}")
+
+
 def run_kernel(device: torch.device) -> str | None:
     """What went wrong, if anything."""
     try:
-        ones = torch.ones(64, 64, device=device)
-        total = (ones @ ones).sum().item()
+        # Small whole numbers, whose products are exact even in TF32.
+        numbers = (torch.arange(_SIZE**2) * 7919 % 31 - 15).view(_SIZE, _SIZE)
+        there = numbers.to(device, torch.float32)
+        wrong = int(((there @ there).cpu() != numbers @ numbers).sum())
     except RuntimeError as error:
         return _first_line(error)
-    return None if total == 64**3 else f"a product of matrices gave {total} instead of {64**3}"
+    return f"a product of matrices had {wrong} wrong entries" if wrong else None
 
 
 def _check_gpu(index: int) -> dict[str, Any]:

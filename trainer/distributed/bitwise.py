@@ -12,7 +12,6 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from trainer.data.plan import share_of
 from trainer.distributed.gradients import FlatGradients, FlatLayout, in_buckets
 from trainer.distributed.group import Group
 
@@ -72,7 +71,7 @@ class TreeSum:
 
     def start_exchange(self) -> list[bool]:
         group = self._group
-        shares = (share_of(self._root[1], rank, group.size) for rank in range(group.size))
+        shares = (group.share(self._root[1], rank) for rank in range(group.size))
         nodes = [subtrees(self._root, share.start, share.stop) for share in shares]
         own = [sums for _, sums in self._held]
         if not own:

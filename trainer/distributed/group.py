@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.distributed import Work
 
 from trainer import torch_private
+from trainer.data.shares import shares_of
 from trainer.distributed.nccl import Nccl
 from trainer.errors import GroupBroken
 from trainer.tensors import shards
@@ -40,6 +41,11 @@ class Group:
     """Whether the others can go on when one leaves."""
     enough: bool = True
     """Whether it has the run's minimum of nodes."""
+    can_spare_a_node: bool = False
+    nodes: Sequence[str] = ()
+    """The name of each rank's node."""
+    paces: tuple[float, ...] = ()
+    """Each rank's seconds for a micro-batch, if they are to have unequal shares."""
     cause: str | None = None
     """Why the group before this one ended, if this worker knows."""
     broken: threading.Event = field(default_factory=threading.Event)
@@ -52,6 +58,15 @@ class Group:
     waiting_since: float | None = field(default=None, init=False)
     """None unless this worker is waiting for a collective."""
     _sums: int = field(default=0, init=False)
+
+    def share(self, items: int, rank: int | None = None) -> range:
+        """This worker's consecutive items, or those of another rank."""
+        return shares_of(items, self.size, self.paces)[self.rank if rank is None else rank]
+
+    def name_of(self, rank: int) -> str:
+        """Its node's, unless that has several workers."""
+        node = self.nodes[rank]
+        return node if self.nodes.count(node) == 1 else f"rank {rank} on {node}"
 
     def start_sum(self, tensor: Tensor) -> None:
         self._start(lambda backend: backend.allreduce([tensor]))

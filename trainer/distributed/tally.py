@@ -22,6 +22,11 @@ class Votes(NamedTuple):
     save_error_changed: float = 0
     unwritten_rows: float = 0
     held: float = 0
+    failed: float = 0
+    """These are among the `leaving`."""
+    save_first: float = 0
+    """What comes next may end the run."""
+    paces_due: float = 0
 
 
 class Terms:

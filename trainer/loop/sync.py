@@ -1,4 +1,4 @@
-"""Brings a new group to one state: the newest among its members and the run's intact checkpoints."""
+"""Brings a group to one state: the newest among its members and the run's intact checkpoints."""
 
 import dataclasses
 import functools
@@ -7,13 +7,15 @@ from typing import Any
 
 from trainer.checkpoint.restore import Restored, restore_newest, restore_since
 from trainer.checkpoint.saver import Saver
+from trainer.checks.nodes import NodeCheck
+from trainer.checks.replicas import ReplicaCheck
 from trainer.devices.runtime import HALVES
 from trainer.distributed.group import Group
 from trainer.loop.initial_weights import load_initial_weights
 from trainer.process.status import WorkerStatus
 from trainer.reporting.flops import peak_tflops
 from trainer.reporting.reporter import Reporter
-from trainer.run.folder import RunFolder
+from trainer.run.folder import Submission
 from trainer.run.identity import accept_changes, refuse_other_identity
 from trainer.run.journal import Row, read_voided
 from trainer.storage.retry import retry_for
@@ -26,15 +28,18 @@ from trainer.training.workload import Workload
 class Synchronizer:
     def __init__(
         self,
-        run: RunFolder,
+        submission: Submission,
         workload: Workload,
         state: TrainState,
         saver: Saver,
         reporter: Reporter,
         status: WorkerStatus,
+        node: str,
     ) -> None:
-        self._run, self._workload, self._state = run, workload, state
+        self._run, self._workload, self._state = submission.run, workload, state
         self._saver, self._reporter, self._status = saver, reporter, status
+        self._node, self.nodes = node, NodeCheck(workload, submission.number)
+        self._replicas = ReplicaCheck(workload, state)
         self.lineage = 0
         """The last generation whose state this worker had; 0 while it has none."""
 
@@ -45,7 +50,10 @@ class Synchronizer:
             {
                 # Equal steps of different groups may differ in rounding, so the lineage counts too.
                 "version": (*self._state.version, self.lineage) if self.lineage else (),
+                "prepared": self._state.prepared,
                 "identity": self._workload.identity(),
+                "node": self._node,
+                "fingerprint": self.nodes.hash,
                 "saver": self._saver.summary(),
                 "rows": self._reporter.history.unwritten_rows(),
                 "meter": self._reporter.meter.summary(group),
@@ -55,7 +63,11 @@ class Synchronizer:
             }
         )
         versions = [member["version"] for member in members]
-        source = versions.index(max(versions))
+        states = [(member["version"], member["prepared"]) for member in members]
+        source = states.index(max(states))
+        group.nodes = [member["node"] for member in members]
+        if len({member["fingerprint"] for member in members}) > 1:
+            self.nodes.compare(group, trusted=source if versions[source] else None)
         refuse_other_identity(members[source]["identity"], self._workload.identity())
         missed = self._checkpoint_missed_by(group, versions)
         overtaken = missed is not None and missed.manifest.step > versions[source][0]
@@ -66,12 +78,36 @@ class Synchronizer:
         if overtaken or not versions[source]:
             self._start_cold(group, missed or restore_newest(self._run, group, self._reporter.events))
         else:
-            if len(set(versions)) > 1:
-                self._hand_over(group, source, needed=versions[group.rank] != versions[source])
+            if len(set(states)) > 1:
+                self._bring_up_to_date(group, source, [one == states[source] for one in states])
             self._saver.regroup(group, [member["saver"] for member in members], missed and missed.manifest)
             self._reporter.meter.take_over(group, members[source]["meter"])
-        self.lineage = group.generation
+        self.lineage, self._state.prepared = group.generation, 0
         self._reporter.go_live()
+
+    def verified_state(self, group: Group) -> dict[str, Any]:
+        """The state, once it is known to be finite and the same on all."""
+        saved = self._own_state()
+        if drift := self._replicas.compare(group, saved):
+            self._hand_over(group, drift.source, needed=group.rank != drift.source)
+            saved = self._own_state()
+            if group.rank == 0:
+                message = f"The workers' {drift.tensor} differed by rounding. All have taken over one state"
+                self._reporter.events.record("mended", message, step=self._state.step, tensor=drift.tensor)
+        self._replicas.refuse_non_finite(saved)
+        return saved
+
+    def _own_state(self) -> dict[str, Any]:
+        self._status.expect(self._workload.config.recovery.slow_timeout)
+        saved = self._state.state_dict()
+        self._status.wait_for_others()
+        return saved
+
+    def _bring_up_to_date(self, group: Group, source: int, is_current: Sequence[bool]) -> None:
+        """Copies of a spoiled replica could outvote the sound ones, so those are compared first."""
+        if sum(is_current) > 1:
+            self._replicas.compare(group, self._own_state() if is_current[group.rank] else None)
+        self._hand_over(group, source, needed=not is_current[group.rank])
 
     def _checkpoint_missed_by(self, group: Group, versions: Sequence[tuple[int, ...]]) -> Restored | None:
         """The newest intact one, if another group has saved while all these members were away."""
@@ -106,7 +142,7 @@ class Synchronizer:
         workload, config = self._workload, self._workload.config
         notes = []
         if restored:
-            notes = self._resume(restored)
+            notes = self._resume(restored, group)
         elif config.train.init_from and group.rank == 0:
             for path in load_initial_weights(workload, self._state, config.train.init_from):
                 workload.warn(f"{path} keeps the weights from before train.init_from")
@@ -122,16 +158,22 @@ class Synchronizer:
             self._hand_over(group, source=0, needed=group.rank != 0)
         self._reporter.rewind(restored.manifest.ledger if restored else None)
 
-    def _resume(self, restored: Restored) -> list[tuple[str, str]]:
+    def _resume(self, restored: Restored, group: Group) -> list[tuple[str, str]]:
         """Returns the kind and the message of each event to record."""
         manifest, saved = restored
         changes = accept_changes(manifest.identity, self._workload.identity(), self._workload.config.train)
+        probes = (manifest.model_extra or {}).get("probes")
+        altered = probes and not changes.data and self.nodes.changes_since(probes, group)
         self._load(saved)
         self._saver.restored(self._state.version, manifest.time)
         notes = [("restored", f"Resuming from the checkpoint of step {manifest.step}")]
         if changes.data:
             self._workload.change_data(manifest.step, manifest.identity)
             notes.append(("data-changed", f"The run goes on with new data: {changes.data}"))
+        if altered:
+            notes.append(
+                ("data-changed", f"WARNING: The data has changed since the checkpoint, in {altered}")
+            )
         if changes.micro_batch:
             notes.append(
                 ("micro-batch-changed", f"The run goes on with less at a time: {changes.micro_batch}")

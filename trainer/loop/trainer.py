@@ -2,31 +2,46 @@
 
 import contextlib
 import enum
+import socket
 import time
-from typing import Protocol
+from typing import NoReturn, Protocol
 
-from trainer.checkpoint import policy
-from trainer.checkpoint.policy import Action
 from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.upload import Destination
 from trainer.data.plan import StepPlan
 from trainer.distributed.group import Group
 from trainer.distributed.tally import Votes
-from trainer.errors import FatalError, GroupBroken, NonFiniteError
+from trainer.errors import (
+    CheckpointError,
+    DisagreementError,
+    FatalError,
+    GroupBroken,
+    NodeFault,
+    NonFiniteError,
+    Outvoted,
+    StateDiscarded,
+)
+from trainer.loop.balancer import Balancer
+from trainer.loop.saving import Saving
 from trainer.loop.sync import Synchronizer
+from trainer.loop.voting import Voter
 from trainer.process.failures import describe_failure
 from trainer.process.status import Stop, WorkerStatus
 from trainer.reporting.flops import count_flops_per_sample
 from trainer.reporting.reporter import Reporter
-from trainer.run.catalog import Catalog, Manifest
+from trainer.run.catalog import Catalog
 from trainer.run.folder import Submission
-from trainer.run.journal import EventLog, finite_or_none
-from trainer.run.records import State
+from trainer.run.journal import EventLog
+from trainer.run.records import Claim, State
 from trainer.storage.publisher import Publisher
+from trainer.training.passes.audit import is_audited
 from trainer.training.state import TrainState
 from trainer.training.step import Stepper
 from trainer.training.validation import validate
 from trainer.training.workload import Workload
+
+FIRST_CHECKS = (1, 3, 10)
+"""The steps after which replicas are compared, so that a task that parts them does not run until a save."""
 
 
 class Exit(enum.Enum):
@@ -38,7 +53,7 @@ class Exit(enum.Enum):
     NEWCOMERS = enum.auto()
     """Others are waiting to join."""
     LEAVING = enum.auto()
-    """This worker was asked to go, and the others carry on."""
+    """This worker was asked to go or has failed, and the others carry on."""
     OTHERS_LEAVING = enum.auto()
 
 
@@ -62,92 +77,184 @@ class Trainer:
         status: WorkerStatus,
         publisher: Publisher,
         observer: Observer | None = None,
+        node: str | None = None,
     ) -> None:
         run, config = submission.run, workload.config
         self.workload, self._status, self._observer = workload, status, observer
+        self._submission = submission
         self.events = EventLog(publisher)
         self.state = TrainState(workload)
         destination = Destination(
             run, Catalog(run.storage), self.events, config.checkpoint.keep, status.counters
         )
         # History first, so that a resume from the checkpoint leaves no gap in it.
-        self._saver = Saver(destination, config.checkpoint, before_commit=publisher.flush)
+        self._saver = Saver(destination, config.checkpoint, before_commit=lambda: publisher.flush("history"))
         self.reporter = Reporter(
             submission, workload, self.state, self._saver, publisher, self.events, status.counters
         )
         self._meter = self.reporter.meter
         self._stepper = Stepper(workload, self.state, status)
-        self._synchronizer = Synchronizer(run, workload, self.state, self._saver, self.reporter, status)
+        self._synchronizer = Synchronizer(
+            submission, workload, self.state, self._saver, self.reporter, status, node or socket.gethostname()
+        )
+        balances = config.train.bitwise if config.train.balance is None else config.train.balance
+        self._balancer = Balancer(self.events, enabled=balances)
+        holds = observer.holds if observer else lambda _: False
+        self.voter = Voter(submission, self.state, status, self._saver, self.reporter, self._balancer, holds)
+        self._saving = Saving(
+            workload, self.state, status, self._saver, self._synchronizer, self.voter, self._meter
+        )
         self._group = Group()
         self._short_of_nodes_since: float | None = None
-        self._voted_to_leave = False
+        self._awaits_audit = False
 
     @property
     def has_state(self) -> bool:
-        return self._status.has_state
+        return self._status.has_state and self.state.is_sound
 
     def train(self, group: Group) -> Exit:
-        self._group = group
         self._status.generation, self._status.rank = group.generation, group.rank
         try:
-            self._synchronizer.sync(group)
+            self._enter(group)
             self._status.has_state = True
             self._stepper.attach(group)
             if self._observer:
                 self._observer.joined(group, self.state.step)
-            return self._loop(group)
-        except NonFiniteError:
-            # Every worker is here, and the snapshot in flight is the last good state.
-            with contextlib.suppress(GroupBroken):
-                self._await_commit()
-            raise
+            return self._loop_or_save(group)
+        except Outvoted as outvoted:
+            self._obey(outvoted)
         finally:
             self._saver.abandon()
             self.reporter.detach()
 
-    def save_alone(self, generation: int) -> None:
-        """For a survivor whose engine will not give it another group."""
-        self._group = Group(generation=generation, device=self._group.device)
-        self._synchronizer.sync(self._group)
-        self._save_now()
+    def withdraw(self, error: Exception) -> bool:
+        """After an error. Returns whether this worker has steps that may exist nowhere else.
+
+        Then it trains no more. Its next group only makes sure that others have them, or saves them.
+        """
+        is_hopeless = isinstance(error, CheckpointError | NodeFault | StateDiscarded)
+        if is_hopeless or not self.has_state or self._saver.committed[0] >= self.state.step:
+            return False
+        self.voter.has_failed = True
+        self.voter.has_failed_for_good = describe_failure(error, self._status).kind != "exception"
+        return True
+
+    def save_alone(self, after: int, *, stopping: bool = False) -> Exit | None:
+        """For those who will get no group after that generation, or not in time. The first one saves.
+
+        When `stopping` as it was told to, it also records how the run has ended, and returns that.
+        """
+        claim = Claim(submission=self._submission.number)
+        if not self.has_state or not self._submission.run.claim_generation(after + 1, claim):
+            return None
+        try:
+            self._enter(Group(generation=after + 1, device=self._group.device))
+            if stopping:
+                return self._end("cancelled" if self._status.stop == Stop.CANCEL else "preempted")
+            self._saving.save_now()
+            return None
+        finally:
+            self.reporter.detach()
+
+    def _enter(self, group: Group) -> None:
+        self._group = self.voter.group = group
+        self._synchronizer.sync(group)
+        self._balancer.attach(group)
+        self._awaits_audit = self._is_unaudited(self.state.step)
+
+    def _loop_or_save(self, group: Group) -> Exit:
+        try:
+            return self._loop(group)
+        except (NonFiniteError, DisagreementError):
+            # Every worker is here. The check before a save may yet show that one of them is to blame.
+            with contextlib.suppress(GroupBroken):
+                self._saving.await_commit()
+                if self.state.is_sound:
+                    self._saving.save_now()
+            raise
 
     def _loop(self, group: Group) -> Exit:
-        votes = self._poll()
+        votes = self.voter.poll()
         while True:
+            if votes.failed:
+                if votes.save_first or votes.leaving == group.size:
+                    self._saving.save_now()
+                return self._part()
             if self._validation_due() and not (votes.leaving or votes.cancelled):
                 if self._over() and self.state.board.validated_step < 0:
-                    self._save_now()  # Validation has never run, and a mistake in it must not cost the run.
+                    self._saving.save_now()  # Validation has never run, and must not cost the run.
                 with self._meter.validating():
                     self._validate()
-                votes = self._poll()
+                votes = self.voter.poll()
                 continue
             if self._finished():
-                return self._end("succeeded", Exit.SUCCEEDED)
+                return self._end("succeeded")
             if votes.cancelled:
-                return self._end("cancelled", Exit.CANCELLED)
+                return self._end("cancelled")
             if votes.leaving == group.size or (votes.leaving and not group.elastic):
-                return self._end("preempted", Exit.PREEMPTED)
+                return self._end("preempted")
             if votes.leaving:
-                return Exit.LEAVING if self._voted_to_leave else Exit.OTHERS_LEAVING
+                return self._part()
             if votes.newcomers and not votes.saving:
                 return Exit.NEWCOMERS
-            self._save_if_due(votes, required=not group.enough)
+            if votes.save_first:
+                self._saving.save_now()
+            self._saving.save_if_due(votes, required=not group.enough, awaits_audit=self._awaits_audit)
             if not group.enough:
                 votes = self._wait_for_nodes()
                 continue
             self._short_of_nodes_since = None
-            if votes.held:
-                votes = self._idle()
-                continue
-            result = self._stepper.step(lambda: self._votes(self.state.step + 1))
-            votes = result.votes
-            if self._observer:
-                self._observer.stepped(group, self.state.step)
-            self.reporter.observe(int(votes.unwritten_rows))
-            self.reporter.stepped(result)
-            if self.reporter.progress.needs_flops_of(result.plan.source):
-                self._count_flops(result.plan)
-            self._follow_save(votes)  # Last, since the group may break in it, and the step is done.
+            votes = self._idle() if votes.held else self._step(group)
+
+    def _step(self, group: Group) -> Votes:
+        step, saver = self.state.step + 1, self._saver
+        audited = is_audited(self.workload, step, before_a_save=saver.owed and not saver.in_flight)
+        try:
+            result = self._stepper.step(lambda: self.voter.cast(step), audited=audited)
+        except Outvoted as outvoted:
+            outvoted.taints_state = self._awaits_audit and saver.committed[0] < self.state.step
+            raise
+        self._awaits_audit = self._is_unaudited(step) and not audited
+        if self._observer:
+            self._observer.stepped(group, step)
+        self.reporter.observe(int(result.votes.unwritten_rows))
+        self.reporter.stepped(result)
+        self._balancer.stepped(result)
+        if self.reporter.progress.needs_flops_of(result.plan.source):
+            self._count_flops(result.plan)
+        # The group may break in any of these, and the step is done.
+        self.voter.follow(result.votes)
+        if step in FIRST_CHECKS and group.size > 1:
+            self._synchronizer.verified_state(group)
+        if result.votes.paces_due:
+            self._status.wait_for_others()
+            if self._balancer.review():
+                self._stepper.release_loader()
+        return result.votes
+
+    def _is_unaudited(self, step: int) -> bool:
+        return bool(self.workload.config.recovery.audit_every and step) and not is_audited(
+            self.workload, step
+        )
+
+    def _part(self) -> Exit:
+        # Who goes with a spoiled replica would take the evidence along.
+        self._synchronizer.verified_state(self._group)
+        return Exit.LEAVING if self.voter.voted_to_leave else Exit.OTHERS_LEAVING
+
+    def _obey(self, outvoted: Outvoted) -> NoReturn:
+        rank, reason = self._group.rank, str(next(iter(outvoted.faults.values())))
+        if outvoted.taints_state:
+            self.state.is_sound = False
+            with contextlib.suppress(GroupBroken):
+                self._saving.await_commit()
+            if rank == 0:
+                step = self._saver.committed[0]
+                message = f"{reason} It may have spoiled earlier steps, so the run goes back to step {step}."
+                self.events.record("rolled-back", message, step=step)
+        if rank in outvoted.faults:
+            raise outvoted.faults[rank] from None
+        raise StateDiscarded(reason) if outvoted.taints_state else GroupBroken from None
 
     def _count_flops(self, step: StepPlan) -> None:
         self._status.expect(self.workload.config.recovery.slow_timeout)
@@ -184,7 +291,7 @@ class Trainer:
         self._stepper.release_loader()
         self.workload.enter(step)
         with self.state.scoring():
-            validated = validate(self.workload, self._group, self._status)
+            validated = validate(self.workload, self._group, self._status, self.state.scored)
         if validated:
             board.add_scores(step, validated.scores, settings.best)
             if settings.early_stop and self.workload.earliest_stop <= step < self.workload.total_steps:
@@ -193,64 +300,13 @@ class Trainer:
             self.state.after_validation(validated.scores)
             self.reporter.validated(validated)
 
-    def _save_if_due(self, votes: Votes, *, required: bool) -> None:
-        saver, step, settings = self._saver, self.state.step, self.workload.config.checkpoint
-        best_steps = self.state.board.best_steps().values()
-        upload = saver.in_flight[0] if saver.in_flight else None
-        action = policy.decide(
-            policy.Situation(
-                saved=saver.has(self.state.version),
-                required=required or self._is_permanent() or step in best_steps,
-                due=bool(saver.owed or votes.save_timer_rang)
-                or self.workload.plan.is_due(step, settings.every),
-                uploading=upload is not None,
-                upload_is_kept=upload is not None and (upload.permanent or upload.step in best_steps),
-                upload_is_overdue=bool(votes.save_overdue),
-            )
-        )
-        saver.follow(action)
-        if action is Action.WAIT_THEN_SAVE:
-            self._await_commit()
-        if action in (Action.SAVE, Action.WAIT_THEN_SAVE):
-            self._snapshot()
-
-    def _snapshot(self) -> None:
-        state = self.state
-        draft = Manifest(
-            generation=self._group.generation,
-            step=state.step,
-            serial=0,
-            time=time.time(),
-            permanent=self._is_permanent(),
-            best=state.board.best_steps(),
-            validation=finite_or_none(state.board.scores) if state.board.validated_step == state.step else {},
-            identity=self.workload.identity(),
-            objects=(),
-        ).with_ledger(self._meter.ledger())
-        self._status.expect(self.workload.config.recovery.slow_timeout)
-        self._saver.save(self._group, state.state_dict(), draft, state.version)
-        self._meter.charge("checkpoint")
-
-    def _is_permanent(self) -> bool:
-        return self.workload.plan.is_due(self.state.step, self.workload.config.checkpoint.permanent_every)
-
-    def _save_now(self) -> None:
-        self._save_if_due(self._poll(), required=True)
-        self._await_commit()
-
-    def _await_commit(self) -> None:
-        pause = 0.002
-        while self._poll().saving:
-            time.sleep(pause := min(1.5 * pause, 0.1))
-        self._meter.charge("checkpoint")
-
-    def _end(self, state: State, exit: Exit) -> Exit:
+    def _end(self, state: State) -> Exit:
         self.reporter.progress.activity = "stopping"
-        self._save_now()
+        self._saving.save_now()
         self.reporter.conclude(state)
         # Nobody goes before the end is recorded, so a survivor can still do it if rank 0 dies.
-        self._poll()
-        return exit
+        self.voter.poll()
+        return Exit[state.upper()]
 
     def _wait_for_nodes(self) -> Votes:
         now, patience = time.monotonic(), self.workload.config.recovery.min_nodes_timeout
@@ -265,32 +321,4 @@ class Trainer:
     def _idle(self) -> Votes:
         time.sleep(0.02)
         self._meter.charge("recovery")
-        return self._poll()
-
-    def _votes(self, step: int) -> Votes:
-        stop, saver = self._status.stop, self._saver
-        self._voted_to_leave = stop == Stop.LEAVE
-        return Votes(
-            leaving=self._voted_to_leave,
-            cancelled=stop == Stop.CANCEL,
-            newcomers=self._group.newcomers.is_set(),
-            save_timer_rang=saver.timer.rang,
-            saving=saver.busy,
-            save_overdue=saver.timer.overdue,
-            save_error_changed=saver.error_changed,
-            unwritten_rows=self.reporter.history.unwritten_count,
-            held=bool(self._observer and self._observer.holds(step)),
-        )
-
-    def _poll(self) -> Votes:
-        self._status.wait_for_others()
-        votes = Votes(*self._group.sum(self._votes(self.state.step)))
-        self.reporter.observe(int(votes.unwritten_rows))
-        self._follow_save(votes)
-        return votes
-
-    def _follow_save(self, votes: Votes) -> None:
-        if votes.save_error_changed:
-            self._status.wait_for_others()
-            self._saver.share_errors(self._group)
-        self._saver.observe(bool(votes.saving))
+        return self.voter.poll()

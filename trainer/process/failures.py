@@ -16,9 +16,15 @@ NO_COLLECTIVES = (
 )
 LONE_SAMPLE = "Expected more than 1 value per channel"
 """What BatchNorm says of a micro-batch of one."""
+_OUT_OF_SHARED_MEMORY = ("unable to allocate shared memory", "to file </torch_", "out of shared memory")
+_MORE_SHARED_MEMORY = (
+    "Loader processes pass batches through /dev/shm, which is full. Raise kubernetes.shared_memory or "
+    "docker.shared_memory, lower train.micro_batch_size, or set train.loader_workers to 0."
+)
 _REMEDIES = {
     LONE_SAMPLE: ("A micro-batch had one sample. Set train.drop_last, or raise train.micro_batch_size."),
     "Default process group has not been initialized": NO_COLLECTIVES,
+    **dict.fromkeys(_OUT_OF_SHARED_MEMORY, _MORE_SHARED_MEMORY),
 }
 _MISTAKES = (
     AssertionError,
@@ -48,7 +54,7 @@ def describe_failure(error: BaseException, status: WorkerStatus) -> Failure:
         )
     else:
         message = traceback.format_exception_only(error)
-        remedies = [remedy for words, remedy in _REMEDIES.items() if words in message[-1]]
+        remedies = [remedy for words, remedy in _REMEDIES.items() if words in "".join(message)]
         failure = Failure(
             kind="fatal" if remedies or _is_mistake(error, status) else "exception",
             message=_text([*message, *remedies]).strip(),

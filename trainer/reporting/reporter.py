@@ -29,6 +29,9 @@ from trainer.training.state import TrainState
 from trainer.training.validation import Validated
 from trainer.training.workload import Workload
 
+SECONDS_FOR_EXTRAS = 10.0
+"""How long the outcome waits for the last events and previews."""
+
 
 class Reporter:
     def __init__(
@@ -68,6 +71,7 @@ class Reporter:
         """Once the group has its state."""
         self._readings.start()
         if self._writes:
+            self._publish_progress()
             self.sinks.start()
         else:
             self.sinks.stop(patience=0)
@@ -82,7 +86,6 @@ class Reporter:
         for message, kind in self._workload.new_warnings():
             if self._writes:
                 self.events.record(kind, f"WARNING: {message}")
-        self._publish_progress()
 
     def rewind(self, saved: Ledger | None) -> None:
         """Voids the rows of steps that were lost with all their workers, and books the loss."""
@@ -92,7 +95,7 @@ class Reporter:
             # At once, or a crash within the second would have the same loss booked again.
             self._publish_progress()
             with contextlib.suppress(StorageError):
-                self._publisher.flush()
+                self._flush_progress()
 
     def stepped(self, result: StepResult) -> None:
         self.meter.stepped(result)
@@ -133,13 +136,19 @@ class Reporter:
         return self._group.rank == 0
 
     def _write_end(self, state: State, progress: Progress) -> None:
-        self._publisher.flush()
+        self._flush_progress()
+        self._publisher.settle(SECONDS_FOR_EXTRAS)
         self.sinks.stop()
         write_outcome(self._submission, state, progress)
 
     def _publish_progress(self) -> None:
-        if self._writes:
-            self._publisher.publish(self._progress_key, lambda: self.progress.now().encode())
+        """On a timer, so that a long step or validation is not taken for a dead run."""
+        self._publisher.keep_publishing(
+            self._progress_key, lambda: self.progress.now().encode(), until=self._group.broken
+        )
+
+    def _flush_progress(self) -> None:
+        self._publisher.flush("history", "submissions")
 
     def _log(self, row: Row, line: str) -> None:
         self.history.add(row)

@@ -1,4 +1,4 @@
-"""Trains in the one group that there is. When a peer is lost, a worker saves what it has and exits."""
+"""Trains in the one group that there is. When it or a peer fails, a worker saves what it has and exits."""
 
 import contextlib
 import functools
@@ -10,6 +10,7 @@ from trainer.devices.runtime import Runtime
 from trainer.distributed.engine_group import default_group_denied, watch_engine_group
 from trainer.distributed.group import Group
 from trainer.errors import GroupBroken
+from trainer.loop.deadline import watch_grace_period
 from trainer.loop.trainer import Exit, Trainer
 from trainer.process import stop_signals
 from trainer.process.failures import describe_failure
@@ -49,7 +50,7 @@ def train_in_group(
             stack.enter_context(
                 _stop_on_cancel(submission, status) if group.rank == 0 else contextlib.nullcontext()
             )
-            exit = _train_or_save(trainer, submission, group)
+            exit = _train_or_save(trainer, status, group)
         except GroupBroken:
             raise
         except Exception as error:
@@ -63,17 +64,29 @@ def train_in_group(
     return preempted if exit is Exit.PREEMPTED else submission.outcome() or preempted
 
 
-def _train_or_save(trainer: Trainer, submission: Submission, group: Group) -> Exit:
+def _train_or_save(trainer: Trainer, status: WorkerStatus, group: Group) -> Exit:
+    overdue, done = threading.Event(), threading.Event()
+
+    def give_up() -> None:
+        overdue.set()
+        group.broken.set()
+
+    watch_grace_period(trainer.workload.config.recovery.grace_period, status, trainer.voter, give_up, done)
     try:
         return trainer.train(group)
     except GroupBroken as error:
         group.abort()
-        successor = group.generation + 1
-        if trainer.has_state and submission.run.claim_generation(
-            successor, Claim(submission=submission.number)
-        ):
-            trainer.save_alone(successor)
+        if exit := trainer.save_alone(group.generation, stopping=overdue.is_set()):
+            return exit
         raise GroupBroken(f"A peer was lost, or another group has taken the run over. {error}") from None
+    except Exception as error:
+        with contextlib.suppress(Exception):  # Its device may be past saving, and the first error counts.
+            if trainer.withdraw(error):
+                group.abort()
+                trainer.save_alone(group.generation)
+        raise
+    finally:
+        done.set()
 
 
 def _claim_next(submission: Submission) -> int:

@@ -1,9 +1,11 @@
-"""Writes small objects from a thread, so that a slow or absent store never holds up its caller."""
+"""Writes small objects from threads, so that a slow or absent store never holds up its caller."""
 
+import contextlib
 import math
 import threading
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from trainer.storage import Storage, StorageError
 from trainer.storage.pace import Pace
@@ -11,60 +13,121 @@ from trainer.storage.pace import Pace
 PERIOD_SECONDS = 1.0
 
 
+class _Entry(NamedTuple):
+    content: Callable[[], bytes]
+    done: Callable[[], None] | None = None
+    until: threading.Event | None = None
+
+
 class Publisher:
     """Only the latest content of each key is written, within about a second, until the write succeeds.
 
     A key that keeps changing slows down to the store's `refresh_seconds`, or to `longest_pause` if less.
+    Each top-level folder has a thread of its own, so that a preview or a log holds up nothing else.
     """
 
     def __init__(self, storage: Storage, longest_pause: float = math.inf) -> None:
         self._storage = storage
-        self._pace = Pace(min(storage.refresh_seconds, longest_pause) if storage.metered else 0.0)
-        self._pending: dict[str, tuple[Callable[[], bytes], Callable[[], None] | None]] = {}
-        self._writing = threading.Lock()
-        self._changing = threading.Lock()
-        self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="publisher", daemon=True)
-        self._thread.start()
+        self._period = min(storage.refresh_seconds, longest_pause) if storage.metered else 0.0
+        self._lanes: dict[str, _Lane] = {}
+        self._lock = threading.Lock()
 
     def publish(self, key: str, content: Callable[[], bytes], done: Callable[[], None] | None = None) -> None:
         """`content` is called from another thread, just before the write; `done` just after it."""
-        with self._changing:
-            self._pending[key] = (content, done)
+        self._lane_of(key).put(key, _Entry(content, done))
+
+    def keep_publishing(self, key: str, content: Callable[[], bytes], until: threading.Event) -> None:
+        """Again and again, unless the key is withdrawn or published anew."""
+        self._lane_of(key).put(key, _Entry(content, until=until))
 
     def withdraw(self, key: str) -> None:
+        if lane := self._lanes.get(key.partition("/")[0]):
+            lane.put(key, None)
+
+    def flush(self, *folders: str) -> None:
+        """Writes what is pending in those top-level folders, or in all, in the caller's thread."""
+        for folder, lane in list(self._lanes.items()):
+            if not folders or folder in folders:
+                lane.flush()
+
+    def settle(self, patience: float) -> None:
+        """Gives what is pending one try, and waits no longer than that for it."""
+        _join([_started(lane.try_to_flush) for lane in list(self._lanes.values())], patience)
+
+    def close(self, patience: float = 10.0) -> None:
+        lanes = list(self._lanes.values())
+        for lane in lanes:
+            lane.closed.set()
+        _join([lane.thread for lane in lanes], patience)
+
+    def _lane_of(self, key: str) -> "_Lane":
+        with self._lock:
+            if (folder := key.partition("/")[0]) not in self._lanes:
+                self._lanes[folder] = _Lane(self._storage, Pace(self._period))
+            return self._lanes[folder]
+
+
+class _Lane:
+    def __init__(self, storage: Storage, pace: Pace) -> None:
+        self._storage, self._pace = storage, pace
+        self._pending: dict[str, _Entry] = {}
+        self._writing, self._changing = threading.Lock(), threading.Lock()
+        self.closed = threading.Event()
+        self.thread = _started(self._run)
+
+    def put(self, key: str, entry: _Entry | None) -> None:
         with self._changing:
-            self._pending.pop(key, None)
+            if entry:
+                self._pending[key] = entry
+            else:
+                self._pending.pop(key, None)
 
     def flush(self) -> None:
-        """Writes what is pending now, in the caller's thread."""
+        """A stream's segments go in their order. So a failure holds up its own folder, and no other."""
+        errors: dict[str, StorageError] = {}
         with self._writing:
             with self._changing:
                 batch = list(self._pending.items())
             for key, entry in batch:
-                content, done = entry
-                self._storage.write(key, content(), durable=False)
-                with self._changing:
-                    if self._pending.get(key) is entry:
-                        del self._pending[key]
-                if done:
-                    done()
+                if (folder := key.rpartition("/")[0]) not in errors:
+                    try:
+                        self._write(key, entry)
+                    except StorageError as error:
+                        errors[folder] = error
+        if errors:
+            raise next(iter(errors.values()))
 
-    def close(self, patience: float = 10.0) -> None:
-        self._closed.set()
-        self._thread.join(patience)
+    def try_to_flush(self) -> None:
+        """The checkpoint writer meets the same outage, and is the one to report it."""
+        with contextlib.suppress(StorageError):
+            keys, now = list(self._pending), time.monotonic()
+            self.flush()
+            self._pace.wrote(keys, now)
+
+    def _write(self, key: str, entry: _Entry) -> None:
+        expired = entry.until is not None and entry.until.is_set()
+        if not expired:
+            self._storage.write(key, entry.content(), durable=False)
+        with self._changing:
+            if self._pending.get(key) is entry and (expired or entry.until is None):
+                del self._pending[key]
+        if entry.done:
+            entry.done()
 
     def _run(self) -> None:
-        last_round = False
-        while not last_round:
-            last_round = self._closed.wait(PERIOD_SECONDS)
-            with self._changing:
-                keys, now = list(self._pending), time.monotonic()
-            # All or none, so that a stream's segments are written in their order.
-            if not (last_round or self._pace.allows_any(keys, now)):
-                continue
-            try:
-                self.flush()
-            except StorageError:
-                continue  # The checkpoint writer meets the same outage, and is the one to report it.
-            self._pace.wrote(keys, now)
+        while not self.closed.wait(PERIOD_SECONDS):
+            if self._pace.allows_any(list(self._pending), time.monotonic()):
+                self.try_to_flush()
+        self.try_to_flush()
+
+
+def _started(duty: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=duty, name="publisher", daemon=True)
+    thread.start()
+    return thread
+
+
+def _join(threads: list[threading.Thread], patience: float) -> None:
+    deadline = time.monotonic() + patience
+    for thread in threads:
+        thread.join(max(0.0, deadline - time.monotonic()))

@@ -28,6 +28,12 @@ class TrainState:
     def __init__(self, workload: Workload) -> None:
         self._workload, task = workload, workload.task
         self.step = 0
+        self.is_sound = True
+        """False while it is half changed, and once it is disputed or not finite. Then it is not saved."""
+        self.prepared = 0
+        """1 once the next step's `before_step` has begun, and 2 once it is done. It may change the state."""
+        self.scored: dict[str, dict[int, Any]] = {}
+        """The batches of a validation that was cut short, by set and position."""
         self.board, self.scaler = Scoreboard(), LossScale()
         self._names: dict[Tensor, str] = {p: plain_name(name) for name, p in task.model.named_parameters()}
         if not any(parameter.requires_grad or workload.hooks.before_step for parameter in self._names):
@@ -109,12 +115,14 @@ class TrainState:
             )
 
     def after_validation(self, scores: Mapping[str, float]) -> None:
+        self.is_sound = False
         for updater in self.updaters:
             updater.after_validation(scores)
         if hook := self._workload.hooks.after_validation:
             self._workload.seed_globals("validated", self.step)
             with self.watching("after_validation"):
                 self.run_hook(hook, dict(scores))
+        self.is_sound = True
 
     def refuse_stray_gradients(self) -> None:
         for parameter, name in self._bystanders.items():
@@ -150,8 +158,13 @@ class TrainState:
             "step": self.step,
         }
 
+    def modules_state(self) -> dict[str, Any]:
+        """The part of `state_dict` that exists before the first step."""
+        return {"model": self._model.state_dict()["model"], "attributes": self.attributes.state_dict()}
+
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Keys that the first release did not write may be absent."""
+        self.is_sound, self.scored = False, {}
         optimizers = [saved, *saved.get("other_optimizers", ())]
         refuse_changes(*({"the number of optimizers": len(some)} for some in (optimizers, self.updaters)))
         self.load_for_scoring(saved)
@@ -162,6 +175,7 @@ class TrainState:
         self.averaging.load_state_dict(saved.get("averaged", {}))
         self.scaler.load_state_dict(saved["scaler"])
         self.board = Scoreboard(**saved["scoreboard"])
+        self.is_sound = True
 
     def load_for_scoring(self, saved: Mapping[str, Any]) -> None:
         self.step = saved["step"]

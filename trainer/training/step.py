@@ -20,9 +20,10 @@ from trainer.distributed.engine_group import default_group_hidden
 from trainer.distributed.gradients import AllReduceSum, GradientSum, LocalSum
 from trainer.distributed.group import Group
 from trainer.distributed.tally import Tally, Totals, Votes
-from trainer.errors import GroupBroken, NonFiniteError
+from trainer.errors import NonFiniteError
 from trainer.process.status import WorkerStatus
 from trainer.training.buffers import Buffers
+from trainer.training.passes.audit import Audit
 from trainer.training.passes.backward import Passes
 from trainer.training.passes.batches import Batches
 from trainer.training.passes.result import StepResult
@@ -57,7 +58,7 @@ class Stepper:
     def release_loader(self) -> None:
         self._batches.release_loader()
 
-    def step(self, cast_votes: Callable[[], Votes]) -> StepResult:
+    def step(self, cast_votes: Callable[[], Votes], *, audited: bool = False) -> StepResult:
         started = time.perf_counter()
         workload, state = self._workload, self._state
         result = StepResult(workload.plan.step(step := state.step + 1))
@@ -71,6 +72,7 @@ class Stepper:
             if self._summed is not state.parameters:
                 self._make_sums()
             self._batches.begin_step(result, self._group)
+            self._audit = Audit(workload, self._group, self._batches) if audited else None
             if state.phases[1:]:
                 self._keep_copies(unless_done)
             with loss_watched(workload, state.attributes.current()) if is_first else contextlib.nullcontext():
@@ -79,7 +81,7 @@ class Stepper:
             unless_done.pop_all()
 
         # From here on no peer is needed, and every worker computes the same.
-        state.step += 1
+        state.step, state.prepared = step, 0
         state.scaler.update(overflowed=result.skipped)
         state.board.skipped_updates += result.skipped
         for name, (total, weight) in terms.items():
@@ -91,6 +93,7 @@ class Stepper:
             with state.watching("after_step") if is_first else contextlib.nullcontext():
                 state.run_hook(workload.task.after_step, step)
         state.averaging.update()
+        state.is_sound = True
         if is_first:
             self._check_first_step(result.plan)
         result.seconds = time.perf_counter() - started
@@ -120,14 +123,18 @@ class Stepper:
             loss_scale=state.scaler.factor,
         )
         try:
-            with default_group_hidden():
-                if plan.source in workload.joint_sources:
-                    passes.jointly(self._encode, verify=plan.source not in self._tried)
-                else:
-                    passes.separately(self._loss)
+            if self._audit:
+                passes = self._audit.begin(passes, state.parameters, self._compute)
+            busy, waited = workload.runtime.stopwatch(), result.communication_seconds
+            self._compute(passes)
+            busy.stop()
+            result.busy_seconds += waited - result.communication_seconds
             state.refuse_stray_gradients()
             result.votes, used, terms, norms = self._exchange(passes, cast_votes)
-        except GroupBroken:
+            result.busy_seconds += busy.seconds()
+            if self._audit:
+                self._audit.judge()
+        except Exception:
             self._buffers.rewind()
             self._drop_gradients()
             raise
@@ -148,6 +155,14 @@ class Stepper:
             return terms
         workload.enter(plan.step)
         return {f"{phase.name}/{name}": sums for name, sums in terms.items()}
+
+    def _compute(self, passes: Passes) -> None:
+        source = passes.result.plan.source
+        with default_group_hidden():
+            if source in self._workload.joint_sources:
+                passes.jointly(self._encode, verify=source not in self._tried)
+            else:
+                passes.separately(self._loss)
 
     def _exchange(self, passes: Passes, cast_votes: Callable[[], Votes]) -> Totals:
         if self._group.size > 1:  # Alone, a device that never answers is this worker's hang.
@@ -173,6 +188,7 @@ class Stepper:
         overflowed = not math.isfinite(norm)
         if overflowed and not scaler.can_back_off:
             raise NonFiniteError(f"The gradient norm became {norm}, although the loss is finite")
+        self._state.is_sound = phase is not self._state.phases[-1]  # Only the earlier ones can be undone.
         clipping = limit / (norm + 1e-6) if limit and norm > limit else 1.0
         if gradients and not overflowed and (correction := clipping / scaler.factor) != 1:
             torch_private.foreach_mul_(gradients, correction)
@@ -188,7 +204,9 @@ class Stepper:
         self._status.expect(self._workload.config.recovery.slow_timeout)
         self._workload.seed_globals("before", step)
         watch = SettingsWatch(self._workload, self._state.updaters, self._state.attributes.current().values())
+        self._state.prepared = 1
         self._state.run_hook(before_step, step)
+        self._state.prepared = 2
         for change in watch.changes():
             unless_done.callback(change.undo)
 

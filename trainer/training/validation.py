@@ -2,14 +2,14 @@
 
 import contextlib
 import numbers
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from trainer.data.plan import MicroBatch, share_of, validation_batches
+from trainer.data.plan import MicroBatch, validation_batches
 from trainer.devices.runtime import modules_of
 from trainer.distributed.engine_group import default_group_hidden
 from trainer.distributed.group import Group
@@ -20,6 +20,7 @@ from trainer.process import seeds
 from trainer.process.status import WorkerStatus
 from trainer.task import Task
 from trainer.tensors.batches import map_leaves
+from trainer.tensors.codec import is_storable
 from trainer.training.buffers import Buffers
 from trainer.training.scoreboard import qualified
 from trainer.training.scoring.columns import BatchScores, off_device, refuse_non_finite_loss, summarize
@@ -29,6 +30,9 @@ from trainer.training.workload import Workload
 
 _ALONE = "evaluate() keeps state, so one worker scores the whole set. Return columns to share that work."
 
+Scored = dict[int, tuple[BatchScores, Contribution]]
+"""By the batch's position in its set."""
+
 
 @dataclass
 class Validated:
@@ -37,8 +41,13 @@ class Validated:
     """On rank 0 only."""
 
 
-def validate(workload: Workload, group: Group, status: WorkerStatus) -> Validated | None:
-    """None if a worker was asked to stop meanwhile, since a validation may outlast the grace period."""
+def validate(
+    workload: Workload, group: Group, status: WorkerStatus, kept: dict[str, Scored]
+) -> Validated | None:
+    """None if a worker was asked to stop meanwhile, since a validation may outlast the grace period.
+
+    `kept` holds, by set, what earlier tries have scored. So faults cannot keep a validation from ending.
+    """
     buffers = Buffers(nn.ModuleList(modules_of(workload.task)), group)
     with contextlib.ExitStack() as unless_done:
         unless_done.callback(buffers.assign, buffers.copies())
@@ -46,12 +55,13 @@ def validate(workload: Workload, group: Group, status: WorkerStatus) -> Validate
             validation = _Validation(
                 workload, group, status, Leftovers(workload, buffers, at_end, unless_done)
             )
-            if not all(map(validation.score, workload.val_sources)):
+            if not all(validation.score(name, kept.setdefault(name, {})) for name in workload.val_sources):
                 return None
         if validation.is_alone and buffers:
             # Quantization's observers learn in eval mode too, and a plain loop keeps that.
             buffers.assign(buffers.of_rank_0(buffers.copies()))
         unless_done.pop_all()
+    kept.clear()
     return validation.validated
 
 
@@ -63,24 +73,30 @@ class _Validation:
         self.is_alone = False
         """Whether rank 0 has state that the others lack, so that they leave the remaining batches to it."""
 
-    def score(self, source: str) -> bool:
-        group, batches = self._group, _batches_of(self._workload, source)
+    def score(self, source: str, kept: Scored) -> bool:
+        group, batches = self._group, dict(enumerate(_batches_of(self._workload, source)))
         earlier = map_leaves(self._metrics.take(), off_device)  # From training, or from the sets before.
-        share = share_of(len(batches), group.rank, group.size)
         if not self.is_alone:
-            shares = self._gather(batches[share.start : share.stop], earlier, whole=group.size == 1)
+            self._pool(kept)
+            left = [index for index in batches if index not in kept or index == 0]  # The preview is of 0.
+            own = {left[place]: batches[left[place]] for place in group.share(len(left))}
+            shares = self._gather(own, earlier, kept, whole=group.size == 1)
             self.is_alone = any(one["left_state"] for one in shares)
         if self.is_alone:
             self._workload.warn(_ALONE, kind="scored-alone")
-            shares = self._gather(batches if group.rank == 0 else [], earlier, whole=True)
+            kept.clear()
+            shares = self._gather(batches if group.rank == 0 else {}, earlier, {}, whole=True)
+        found = kept | {index: batch for one in shares for index, batch in one["scored"].items()}
         if any(one["stopped"] for one in shares):
+            kept |= found if group.size > 1 and not self.is_alone else {}
             return False
-        scored = [batch for one in shares for batch in one["scores"]]
+        ordered = [found[index] for index in batches]
+        scored = [scores for scores, _ in ordered]
 
         def summary() -> tuple[dict[str, float], dict[str, Any]]:
             self._status.expect(self._workload.config.recovery.slow_timeout)
             self._metrics.add_up([one["earlier"] for one in shares])
-            self._metrics.add_up([batch for one in shares for batch in one["metrics"]], scored=True)
+            self._metrics.add_up([metrics for _, metrics in ordered], scored=True)
             with self._leftovers.of_summarize() as report:
                 scores = summarize(self._workload, source, scored)
             self._status.wait_for_others()
@@ -94,26 +110,39 @@ class _Validation:
         refuse_non_finite_loss(source, scored)
         return True
 
-    def _gather(self, batches: Sequence[MicroBatch], earlier: Contribution, *, whole: bool) -> list[Any]:
-        own: dict[str, Any] = {"scores": [], "metrics": [], "earlier": earlier, "stopped": False}
+    def _pool(self, kept: Scored) -> None:
+        """Gives everyone what anyone has kept, so that it outlives the worker that scored it."""
+        self._status.wait_for_others()
+        held = [set(indices) for indices in self._group.gather(list(kept))]
+        if any(indices != held[0] for indices in held):
+            others = set.intersection(*held).union(*held[: self._group.rank])
+            for some in self._group.gather({index: kept[index] for index in kept.keys() - others}):
+                kept |= map_leaves(some, off_device)
+
+    def _gather(
+        self, batches: Mapping[int, MicroBatch], earlier: Contribution, kept: Scored, *, whole: bool
+    ) -> list[Any]:
+        scored: Scored = {}
+        own: dict[str, Any] = {"scored": scored, "earlier": earlier, "stopped": False}
         self._status.expect(self._workload.config.recovery.slow_timeout)
         with self._leftovers.of_evaluate(whole=whole) as has_left_state:
-            for planned, batch in zip(batches, self._workload.loader.load(batches), strict=False):
-                if self._status.stop:
+            loaded = self._workload.loader.load(batches.values())
+            for (index, planned), batch in zip(batches.items(), loaded, strict=False):
+                if self._status.stop or self._group.broken.is_set():
                     own["stopped"] = True
                     break
-                own["scores"].append(self._evaluate(planned, batch))
-                own["metrics"].append(map_leaves(self._metrics.take(), off_device))
-                if planned is batches[0]:
-                    if self._group.rank == 0:
-                        self._preview(planned, batch)
-                    if not whole and has_left_state():
-                        break
+                scored[index] = (self._evaluate(planned, batch), map_leaves(self._metrics.take(), off_device))
+                if index == 0:
+                    self._preview(planned, batch)
+                if len(scored) == 1 and not whole and has_left_state():
+                    break
                 self._status.expect(self._workload.config.recovery.slow_timeout)
             # What returns nothing must have left its scores somewhere, if only in a file.
-            is_silent = any(not named for _, named in own["scores"]) and not any(map(any, own["metrics"]))
+            is_silent = any(not named for (_, named), _ in scored.values())
+            is_silent &= not any(any(metrics) for _, metrics in scored.values())
             is_silent &= overrides(self._workload.task, "summarize")
             own["left_state"] = not whole and (is_silent or has_left_state())
+            kept |= {} if whole or own["left_state"] else scored
         if self._workload.runtime.device.type == "cuda":
             torch.cuda.synchronize(self._workload.runtime.device)
         self._status.wait_for_others()
@@ -128,12 +157,26 @@ class _Validation:
                 f"evaluate() must return a dict of scores or a loss, not a {type(returned).__name__}."
             )
         named = {} if returned is None else returned if isinstance(returned, Mapping) else {"loss": returned}
-        return count, {name: off_device(value) for name, value in named.items()}
+        scores = {name: off_device(value) for name, value in named.items()}
+        for name in (name for name, value in scores.items() if not is_storable(value)):
+            raise ConfigError(
+                f"evaluate() must return tensors, numbers, text or lists of those, but '{name}' is "
+                f"{scores[name]!r:.60}."
+            )
+        return count, scores
 
     def _preview(self, planned: MicroBatch, batch: Any) -> None:
         with self._computing(planned):
             files = self._workload.task.preview(self._workload.runtime.move(batch), planned.source)
-        self.validated.previews |= {qualified(planned.source, name): data for name, data in files.items()}
+        if not isinstance(files, Mapping):
+            raise ConfigError(f"preview() must return a dict of files by name, not a {type(files).__name__}.")
+        for name, data in files.items():
+            if not isinstance(data, bytes | bytearray | memoryview | str):
+                raise ConfigError(
+                    f"preview() must give '{name}' as bytes or text, not as a {type(data).__name__}."
+                )
+            content = data if isinstance(data, str) else bytes(data)
+            self.validated.previews[qualified(planned.source, str(name))] = content
         self._metrics.reset()
 
     @contextlib.contextmanager

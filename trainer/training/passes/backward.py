@@ -73,14 +73,14 @@ class Passes:
             encodings.add(kept or encoded(index, last_use=False))
             self.buffers.rewind()
         with self._waiting():
-            encodings.gather(self.group, wanted=bool(share))
+            encodings.gather(self.group, share)
         if not share:
             return
 
         with self._computing("joint"):
             loss = self._note(self.workload.task.joint_loss(encodings.whole(), source), count)
         # Every worker has the gradient of a temperature, say, and it must be counted once.
-        wanted = encodings.leaves() if self.group.rank else None
+        wanted = encodings.leaves() if share.start else None
         if loss is not None and wanted != []:
             (loss * self.loss_scale).backward(inputs=wanted)
         self.buffers.after_joint_loss()

@@ -1,14 +1,16 @@
 """A worker's share of each step's micro-batches, and how long it may take over one."""
 
 import contextlib
+import copy
 import functools
 import time
 from collections.abc import Callable, Iterator, Set
 from typing import Any
 
 from trainer.data.feed import Feed
-from trainer.data.plan import MicroBatch, share_of
+from trainer.data.plan import MicroBatch
 from trainer.distributed.group import Group
+from trainer.errors import GroupBroken
 from trainer.process.status import WorkerStatus
 from trainer.training.passes.result import StepResult
 from trainer.training.workload import Workload
@@ -25,15 +27,25 @@ class Batches:
         self._feed = None
 
     def begin_step(self, result: StepResult, group: Group) -> None:
-        self._result, self._group = result, group
+        self._result, self._group, self._first_step = result, group, result.plan.step
         self._carried: dict[int, dict[str, Any]] = {}
         if self._reads_ahead != self._workload.loader.reads_ahead:
             self._reads_ahead, self._feed = False, None
-        self.share = share_of(result.plan.micro_batches, group.rank, group.size)
+        self.share = group.share(result.plan.micro_batches)
         self.allowance = self._allowance_for({result.plan.source})
         result.own_micro_batches = len(self.share)
         if not self.share:
             self._load(Feed.take)
+
+    def of_rank(self, rank: int) -> "Batches":
+        """That worker's in this step. They are read at once, since the loader serves one reader."""
+        other, plan = copy.copy(self), self._result.plan
+        other.share, other._carried = self._group.share(plan.micro_batches, rank), {}
+        self._status.expect(self.allowance * max(1, len(other.share)))
+        loaded = self._workload.loader.load([self._workload.plan.micro_batch(plan, i) for i in other.share])
+        other._feed, self._feed = Feed(iter(list(loaded)), self._workload.runtime), None
+        self._first_step = plan.step + (not self.share)
+        return other
 
     def counts(self) -> list[float]:
         """Of each micro-batch. Where the task counts, those of other workers are 0."""
@@ -48,6 +60,8 @@ class Batches:
         return counts
 
     def get(self, index: int, *, last_use: bool) -> Any:
+        if self._group.broken.is_set():  # The step cannot count, and the rest of it may take long.
+            raise GroupBroken
         batch = self._load(Feed.take if last_use else lambda feed: feed.copy_of(index - self.share.start))
         self._status.expect(self.allowance)
         return batch
@@ -74,7 +88,7 @@ class Batches:
         started = time.perf_counter()
         self._status.expect(allowance or self.allowance)
         if self._feed is None:
-            batches = self._workload.loader.load(self._own_micro_batches(self._result.plan.step))
+            batches = self._workload.loader.load(self._own_micro_batches(self._first_step))
             self._feed = Feed(batches, self._workload.runtime)
         loaded = action(self._feed)
         self._result.data_seconds += time.perf_counter() - started
@@ -88,7 +102,7 @@ class Batches:
 
     def _own_micro_batches(self, first_step: int) -> Iterator[MicroBatch | None]:
         """None stands for a step without one, or an idle worker's prefetch would scan the whole run."""
-        plan, rank, size = self._workload.plan, self._group.rank, self._group.size
+        plan = self._workload.plan
         for step in map(plan.step, range(first_step, self._workload.total_steps + 1)):
-            share = share_of(step.micro_batches, rank, size)
+            share = self._group.share(step.micro_batches)
             yield from (plan.micro_batch(step, index) for index in share) if share else [None]

@@ -26,8 +26,10 @@ class Encodings:
             }
         )
 
-    def gather(self, group: Group, *, wanted: bool) -> None:
-        shares = group.gather(self._parts) if group.size > 1 else [self._parts]
+    def gather(self, group: Group, share: range) -> None:
+        """A worker with an empty share keeps nothing."""
+        own = (share.start, self._parts)
+        shares = sorted(group.gather(own) if group.size > 1 else [own], key=lambda one: one[0])
 
         def leaf(tensor: Tensor, needs_gradient: bool) -> Tensor:
             moved = tensor.to(group.device, copy=True, memory_format=torch.contiguous_format)
@@ -35,7 +37,7 @@ class Encodings:
 
         self._parts = [
             {name: leaf(*value) if isinstance(value, tuple) else value for name, value in part.items()}
-            for part in (itertools.chain.from_iterable(shares) if wanted else ())
+            for part in (itertools.chain.from_iterable(parts for _, parts in shares) if share else ())
         ]
 
     def of(self, index: int) -> dict[str, Any]:

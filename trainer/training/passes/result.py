@@ -24,6 +24,8 @@ class StepResult:
     own_micro_batches: int = 0
     data_seconds: float = 0.0
     """This worker's own, like the other times."""
+    busy_seconds: float = 0.0
+    """On its own micro-batches, with reading them."""
     communication_seconds: float = 0.0
     seconds: float = 0.0
 
