@@ -15,7 +15,6 @@ import time
 import uuid
 from collections.abc import Callable
 
-from torch.distributed import PrefixStore
 from torch.distributed.elastic.rendezvous import (
     RendezvousClosedError,
     RendezvousHandler,
@@ -28,6 +27,7 @@ from components.rendezvous.generation import Generation
 from components.rendezvous.joining import Rendezvous
 from components.rendezvous.messages import Rules, Verdict
 from components.rendezvous.network import LivenessServer, interface_of
+from components.rendezvous.signing import fetch_key
 from components.script.wrapper import GENERATION_VARIABLE
 from trainer.config.model import Checkpoint, Recovery
 from trainer.distributed import nccl_settings
@@ -66,7 +66,8 @@ class RunFolderHandler(RendezvousHandler):
         )
         if parameters.local_addr:
             os.environ["LAUNCHER_ADDRESS"] = socket.gethostbyname(parameters.local_addr)
-        self._liveness = LivenessServer(parameters.get("node", socket.gethostname()), workers=1)
+        key = retry_for(lambda: fetch_key(self._run, number), 60.0)
+        self._liveness = LivenessServer(parameters.get("node", socket.gethostname()), 1, key)
         self._liveness.living = frozenset([self._liveness.node.id])
         self._rendezvous = Rendezvous(
             self._run,
@@ -183,7 +184,7 @@ def _connect(generation: Generation) -> RendezvousInfo | None:
 
     def exchange() -> None:
         with contextlib.suppress(RuntimeError):  # A member died meanwhile.
-            store = PrefixStore("torchrun", generation.connect())
+            store = generation.connect("torchrun")
             workers_store = RendezvousStoreInfo.build(rank, store, address)
             found.append(RendezvousInfo(store, rank, len(roster.members), workers_store))
 
@@ -193,6 +194,7 @@ def _connect(generation: Generation) -> RendezvousInfo | None:
         thread.join(0.05)
     if not found:
         return None
+    generation.report_address()
     # Workers inherit these. Left to itself, gloo goes by the hostname, which often means loopback.
     os.environ[GENERATION_VARIABLE] = str(generation.number)
     if interface := interface_of(address):

@@ -13,6 +13,7 @@ from components.agent.workers import Workers
 from components.node_log import NodeLog
 from components.preparation import Interrupted, Prepared, check_version, prepare
 from components.rendezvous.network import LivenessServer
+from components.rendezvous.signing import fetch_key
 from components.script.runner import ScriptRunner
 from components.worker.environment import WORKER_DEFAULTS
 from trainer.config.script import ScriptConfig
@@ -25,6 +26,7 @@ from trainer.run.folder import Submission, open_submission
 from trainer.run.journal import EventLog
 from trainer.run.records import Outcome
 from trainer.storage.publisher import Publisher
+from trainer.storage.retry import retry_for
 
 
 def run_node(run_url: str, number: int, name: str, nodes_on_host: int = 1) -> int:
@@ -48,7 +50,8 @@ class Agent:
     def __init__(self, submission: Submission, name: str, nodes_on_host: int, publisher: Publisher) -> None:
         config = submission.config
         self._submission, self._nodes_on_host, self._publisher = submission, nodes_on_host, publisher
-        liveness = LivenessServer(name, config.resources.workers_per_node)
+        key = retry_for(lambda: fetch_key(submission.run, submission.number), 60.0)
+        self._liveness = liveness = LivenessServer(name, config.resources.workers_per_node, key)
         self._node = liveness.node
         self._log = NodeLog(publisher, submission.number, self._node.id)
         self._metrics = NodeCollector(config.name, name, config.resources.gpus_per_node)
@@ -61,9 +64,10 @@ class Agent:
     def run(self) -> int:
         self._stop.listen(self._workers.places)
         log = functools.partial(self._log.write, self._node.name)
+        address, in_use = self._node.addresses[0], lambda: self._liveness.address
         with (
             contextlib.suppress(Interrupted),
-            serving(self._metrics, self._submission, self._publisher, self._node.addresses[0], log),
+            serving(self._metrics, self._submission, self._publisher, address, log, in_use),
             prepare(self._submission, log, lambda: bool(self._stop.how)) as ready,
         ):
             if isinstance(ready.submission.config, ScriptConfig):

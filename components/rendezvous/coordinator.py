@@ -5,8 +5,6 @@ import socket
 import threading
 import time
 
-from torch.distributed import Store
-
 from components.rendezvous.generation import Generation
 from components.rendezvous.lease import LeaseKeeper
 from components.rendezvous.messages import (
@@ -19,6 +17,7 @@ from components.rendezvous.messages import (
     parse_members,
     seat,
 )
+from components.rendezvous.signing import SignedStore
 from trainer.storage import StorageError
 from trainer.storage.parallel import parallel_map
 
@@ -31,20 +30,20 @@ class Coordinator:
         self._generation, self._context = generation, generation.context
         self._size: int | None = None
         self._reported_nodes = 0
-        store = self._context.network.host_store(self._context.node, listener)
+        store = generation.signed(self._context.network.host_store(self._context.node, listener))
         threading.Thread(target=self._serve, args=(store,), name="coordinator", daemon=True).start()
         threading.Thread(target=self._renew_lease, name="lease", daemon=True).start()
 
-    def _serve(self, store: Store) -> None:
+    def _serve(self, store: SignedStore) -> None:
         generation = self._generation
         if joined := self._await_members(store):
             roster = seat(joined, self._context.rules)
             self._size = len(roster.members)
-            store.set("roster", roster.model_dump_json())
+            store.set("roster", roster.encode())
             if generation.invitation.coordinator not in roster.members:
                 self._watch_as_spare(roster)
         generation.ended.wait()
-        store.compare_set("verdict", "", generation.verdict.model_dump_json())
+        store.append("verdict", generation.verdict.encode())
         time.sleep(_LINGER_SECONDS)
 
     def _watch_as_spare(self, roster: Roster) -> None:
@@ -56,15 +55,15 @@ class Coordinator:
             if misses == MISSES:
                 self._generation.end()
 
-    def _await_members(self, store: Store) -> list[Member] | None:
+    def _await_members(self, store: SignedStore) -> list[Member] | None:
         invitation, rules = self._generation.invitation, self._context.rules
         missing = {member.id: member for member in invitation.expected}
         joined: list[Member] = []
-        heard, last_arrival, pause = b"", time.monotonic(), 0.002
+        last_arrival, pause = time.monotonic(), 0.002
         while not self._generation.ended.wait(pause := min(1.2 * pause, 0.05)):
-            if store.check(["joined"]) and (news := store.get("joined")[len(heard) :]):
+            if news := store.read_all("joined")[len(joined) :]:
                 joined += parse_members(news)
-                heard, last_arrival = heard + news, time.monotonic()
+                last_arrival = time.monotonic()
             for member in joined:
                 missing.pop(member.id, None)
             missing = self._still_alive(missing)

@@ -7,6 +7,7 @@ import contextlib
 import itertools
 import threading
 import time
+import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -26,8 +27,9 @@ from components.rendezvous.messages import (
     parse_members,
     sign,
 )
-from components.rendezvous.network import Node
-from components.rendezvous.transport import Transport
+from components.rendezvous.network import Node, interface_of
+from components.rendezvous.signing import Key, SignedStore, Written
+from components.rendezvous.transport import BackendStore, Transport
 from trainer.run.folder import DamagedRecord, RunFolder
 from trainer.storage import StorageError
 
@@ -42,7 +44,9 @@ class Context:
     network: Transport
     report: Callable[[str, str], None]
     """Takes an event's kind and message."""
+    key: Key
     last_size: int = 0
+    reported_address: str | None = None
     coordinator_misses: Counter[str] = field(default_factory=Counter)
     taken_for_dead: set[str] = field(default_factory=set)
 
@@ -60,18 +64,24 @@ class Generation:
         self.unreachable = False
         self.given_up: str | None = None
         """Why its coordinator, if this member is it, will never close the roster."""
+        # The coordinator's id tells this generation from its namesake in a copy of the run's folder.
+        self._key = context.key.derive(f"generation {number} {self._coordinator.id}")
+        self._written: Written = {}
+        self._backend_stores: list[Store] = []
         self._reached = threading.Event()
         self._lock = threading.Lock()
         self._in_background(self._watch_coordinator)
         self._in_background(self._attend)
 
-    def connect(self, prefix: str = "") -> Store:
-        """A connection of its own for the caller, since a waiting call blocks all others on one."""
-        route = self.context.network.route(self._coordinator.node)
-        if route is None or self.ended.is_set():
-            raise RuntimeError("the coordinator is gone")
-        timeout = self.context.rules.heartbeat_timeout
-        return self.context.network.connect_store(route[0], self.invitation.port, timeout, prefix)
+    def connect(self, prefix: str) -> Store:
+        """A store for a backend, which works for as long as this object is kept."""
+        # Through a proxy, so that the connection closes with the last reference and not at some collection.
+        this = weakref.proxy(self)
+        self._backend_stores.append(store := BackendStore(lambda: this._connect(), prefix))
+        return store
+
+    def signed(self, store: Store) -> SignedStore:
+        return SignedStore(store, self._key, self._written)
 
     def own_address(self) -> str:
         """This node's address on the way to another node of the group."""
@@ -81,13 +91,20 @@ class Generation:
         route = network.route(others[0]) if others and len(own.addresses) > 1 else None
         return route[1] if route and route[1] in own.addresses else own.addresses[0]
 
+    def report_address(self) -> None:
+        """Says where this node exchanges gradients, unless that is as before."""
+        if (address := self.own_address()) != self.context.reported_address:
+            self.context.reported_address = address
+            where = f"{address} ({interface})" if (interface := interface_of(address)) else address
+            self.context.report("address", f"{self.context.node} uses {where} for the group")
+
     def propose(self, verdict: Verdict) -> None:
         """Ends the generation through its store. So a member that is cut off cannot end it for the rest."""
         with self._lock:
             if self.ended.is_set():
                 return
             self.verdict = verdict
-        self._in_background(lambda: self._store.compare_set("verdict", "", verdict.model_dump_json()))
+        self._in_background(lambda: self._store.append("verdict", verdict.encode()))
 
     def end(self, verdict: Verdict | None = None) -> None:
         with self._lock:
@@ -95,6 +112,14 @@ class Generation:
                 self.verdict = verdict or self.verdict
                 self.ended.set()
                 self.decided.set()
+
+    def _connect(self) -> SignedStore:
+        """A connection of its own for the caller, since a waiting call blocks all others on one."""
+        route = self.context.network.route(self._coordinator.node)
+        if route is None or self.ended.is_set():
+            raise RuntimeError("the coordinator is gone")
+        timeout = self.context.rules.heartbeat_timeout
+        return self.signed(self.context.network.connect_store(route[0], self.invitation.port, timeout))
 
     def _in_background(self, duty: Callable[[], object]) -> None:
         def run() -> None:
@@ -109,12 +134,14 @@ class Generation:
         while not self._reached.wait(0.1):
             if self.ended.is_set():
                 return
-        waiting, self._store = self.connect(), self.connect()
+        waiting, self._store = self._connect(), self._connect()
+        self._in_background(self._keep_written)
         if self._member.id in self.invitation.barred:
             self._in_background(self._sign_in_late)
         else:
             sign(waiting, "joined", self._member)
         self.roster = roster = Roster.model_validate_json(waiting.get("roster"))
+        self._written.pop("joined", None)
         self.rank = rank = roster.rank_of(self._member.id)
         self.decided.set()
         if rank is None:
@@ -127,12 +154,16 @@ class Generation:
             self._in_background(lambda: self._look_for_newcomers(roster))
         self.end(Verdict.model_validate_json(waiting.get("verdict")))
 
+    def _keep_written(self) -> None:
+        while not self.ended.wait(self.context.rules.heartbeat_timeout):
+            self._store.restore()
+
     def _sign_in_late(self) -> None:
         """A member that was found silent stays out, unless the roster cannot close without it."""
         while not self.decided.wait(
             max(self.context.rules.join_window, self.context.rules.heartbeat_timeout)
         ):
-            nodes = dict.fromkeys(member.node for member in parse_members(self._store.get("joined")))
+            nodes = dict.fromkeys(member.node for member in parse_members(self._store.read_all("joined")))
             if all(self.context.network.living(node) is not None for node in nodes):
                 return sign(self._store, "joined", self._member)
         return None
@@ -152,11 +183,9 @@ class Generation:
         first_seen: dict[str, float] = {}
         dead: set[str] = set()
         while not self.ended.wait(0.05):
-            if not self._store.check(["waiting"]):
+            if not (asking := self._store.read_all("waiting")):
                 continue
-            waiting = [
-                member for member in parse_members(self._store.get("waiting")) if member.id not in dead
-            ]
+            waiting = [member for member in parse_members(asking) if member.id not in dead]
             welcome = admissible(roster, waiting, rules)
             dead.update(
                 m.id for m in welcome if m.id not in first_seen and m.id not in (network.living(m.node) or ())

@@ -1,11 +1,13 @@
 """Takes one member from generation to generation."""
 
 from collections.abc import Callable
+from functools import cached_property
 
 from components.rendezvous.coordinator import Coordinator
 from components.rendezvous.generation import Context, Generation
 from components.rendezvous.messages import Invitation, Member, Rules
 from components.rendezvous.network import Node
+from components.rendezvous.signing import fetch_key
 from components.rendezvous.transport import Transport
 from trainer.errors import FatalError
 from trainer.run.folder import RunFolder
@@ -26,33 +28,46 @@ class Rendezvous:
         transport: Transport | None = None,
     ) -> None:
         self._submission, self._patience = submission, storage_patience
-        self.context = Context(run, rules, node, transport or Transport(rules.probe_seconds), report)
+        self._run, self._rules, self._transport, self._report = run, rules, transport, report
         self.member = Member(id=member_id, node=node)
         self._current: Generation | None = None
         """The last one that this member took part in or waited outside of."""
+
+    @cached_property
+    def context(self) -> Context:
+        """Made on joining, where a wait for the storage is not taken for a hang."""
+        key = fetch_key(self._run, self._submission)
+        transport = self._transport or Transport(self._rules.probe_seconds, key)
+        return Context(self._run, self._rules, self.member.node, transport, self._report, key)
 
     @property
     def current(self) -> Generation | None:
         return self._current
 
-    def join(self, giving_up: Callable[[], bool] = lambda: False) -> Generation | None:
+    def join(
+        self, giving_up: Callable[[], bool] = lambda: False, *, abandon: Callable[[], bool] = lambda: False
+    ) -> Generation | None:
         """Waits for the current generation's end, then for a seat in a later one.
 
         None if `giving_up` turns true while this member has no seat and no state that others may need.
+        None if `abandon` does, whatever it has. Others may then count on it until its process ends.
         """
         while True:
             if current := self._current:
                 while not current.ended.wait(0.05):
-                    if giving_up() and (current.rank is None or current.unreachable):
+                    if abandon() or (giving_up() and (current.rank is None or current.unreachable)):
                         return None
                 if self.member.since is not None and current.roster and current.rank is None:
                     # Or it could be rank 0 again, and would report on a group that it has missed.
                     self.member = self.member.replace(since=current.number + 1)
-            self._current = current = retry_for(self._next_generation, self._patience)
+            current = retry_for(lambda: None if abandon() else self._next_generation(), self._patience)
+            if current is None:
+                return None
+            self._current = current
             while not current.decided.wait(0.05):
                 if current.given_up:
                     raise FatalError(current.given_up)
-                if giving_up() and (self.member.since is None or current.unreachable):
+                if abandon() or (giving_up() and (self.member.since is None or current.unreachable)):
                     return None
             if current.roster and current.rank is not None and not current.ended.is_set():
                 self.context.last_size = len(current.roster.members)

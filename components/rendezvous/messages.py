@@ -4,9 +4,10 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from components.rendezvous.network import Node
+from components.rendezvous.signing import SignedStore
 from trainer.run.records import Claim, Record
 
 MISSES = 5
@@ -70,12 +71,12 @@ class Verdict(Record):
     joining: tuple[Member, ...] = ()
 
 
-def sign(store: Any, key: str, member: Member) -> None:
-    store.append(key, member.model_dump_json() + "\n")
+def sign(store: SignedStore, key: str, member: Member) -> None:
+    store.append(key, member.encode())
 
 
-def parse_members(lines: bytes) -> list[Member]:
-    return [Member.model_validate_json(line) for line in lines.splitlines()]
+def parse_members(lines: Iterable[bytes]) -> list[Member]:
+    return [Member.model_validate_json(line) for line in lines]
 
 
 def complete_nodes(members: Iterable[Member]) -> set[str]:

@@ -7,6 +7,8 @@ for dead, a dead one is known at once, and only a frozen or cut-off node has to 
 import contextlib
 import ipaddress
 import os
+import secrets
+import selectors
 import socket
 import threading
 import time
@@ -15,10 +17,14 @@ from collections.abc import Sequence
 
 import psutil
 
+from components.rendezvous.signing import Key
 from trainer.errors import ConfigError
 from trainer.run.records import Record
 
 _VIRTUAL_INTERFACES = ("docker", "veth", "virbr", "br-", "cni", "flannel")
+_MOST_SILENT_CALLERS = 256
+"""Beyond this the oldest is sent away, so that idle connections cannot use up the agent's open files."""
+_LONGEST_ANSWER = 2**16
 
 
 class Node(Record):
@@ -78,12 +84,14 @@ def listen(addresses: Sequence[str]) -> socket.socket:
 
 
 class LivenessServer:
-    """Answers every connection with the node's id and those of its living workers."""
+    """Answers a signed challenge with the node's id and those of its living workers."""
 
-    def __init__(self, name: str, workers: int) -> None:
+    def __init__(self, name: str, workers: int, key: Key) -> None:
         addresses = own_addresses()
-        self._socket = listen(addresses)
+        self._socket, self._key = listen(addresses), key.derive("probe")
         self.living: frozenset[str] = frozenset()
+        self.address = addresses[0] if len(addresses) == 1 else None
+        """Of several, the one at which another node has first reached this one."""
         self.node = Node(
             id=uuid.uuid4().hex[:12],
             name=name,
@@ -92,19 +100,43 @@ class LivenessServer:
             pulse_port=self._socket.getsockname()[1],
             workers=workers,
         )
-        threading.Thread(target=self._answer, name="liveness", daemon=True).start()
+        threading.Thread(target=self._serve, name="liveness", daemon=True).start()
 
-    def _answer(self) -> None:
+    def _serve(self) -> None:
+        """It never waits for one caller, or a connection that stays silent would make the node seem so."""
+        selector, callers = selectors.DefaultSelector(), list[socket.socket]()
+        self._socket.setblocking(False)
+        selector.register(self._socket, selectors.EVENT_READ)
         while True:
-            with contextlib.suppress(OSError), self._socket.accept()[0] as caller:
-                caller.sendall(" ".join([self.node.id, *self.living]).encode())
+            ready = {found.fileobj for found, _ in selector.select()}
+            surplus = len(callers) - _MOST_SILENT_CALLERS
+            for caller in [one for index, one in enumerate(callers) if one in ready or index < surplus]:
+                selector.unregister(caller)
+                callers.remove(caller)
+                with contextlib.suppress(OSError), caller:
+                    caller.sendall(self._answer(caller))
+            with contextlib.suppress(OSError):
+                caller = self._socket.accept()[0]
+                caller.setblocking(False)
+                selector.register(caller, selectors.EVENT_READ)
+                callers.append(caller)
+
+    def _answer(self, caller: socket.socket) -> bytes:
+        challenge = None
+        with contextlib.suppress(BlockingIOError):
+            challenge = self._key.verify(caller.recv(1024))
+        if challenge is None:
+            return b"?"  # No answer at all would mean that the agent has died.
+        if not self.address and caller.getpeername()[0] not in self.node.addresses:
+            self.address = caller.getsockname()[0]
+        return self._key.derive(challenge.hex()).sign(" ".join([self.node.id, *self.living]).encode())
 
 
 class Network:
     """This process's view of the other nodes."""
 
-    def __init__(self, patience: float) -> None:
-        self.patience = patience
+    def __init__(self, patience: float, key: Key) -> None:
+        self.patience, self._key = patience, key.derive("probe")
         self._routes: dict[str, tuple[str, str]] = {}
 
     def living(self, node: Node) -> frozenset[str] | None:
@@ -114,9 +146,8 @@ class Network:
             try:
                 with socket.create_connection((address, node.pulse_port), self.patience) as connection:
                     own_address = connection.getsockname()[0]
-                    with connection.makefile("rb") as stream:
-                        words = stream.read(2**16).decode(errors="replace").split()
-            except (ConnectionRefusedError, ConnectionResetError):
+                    words = self._ask(connection)
+            except (ConnectionRefusedError, ConnectionResetError, BrokenPipeError):
                 continue
             except OSError:
                 silent = True
@@ -129,6 +160,20 @@ class Network:
         # "No route to host" comes at once, and must not count for more than the time that it took.
         time.sleep(max(0.0, started + self.patience - time.monotonic()))
         return None
+
+    def _ask(self, connection: socket.socket) -> list[str]:
+        """An answer that is forged, or drawn out, counts as silence."""
+        challenge, answer, deadline = secrets.token_bytes(16), b"", time.monotonic() + self.patience
+        connection.sendall(self._key.sign(challenge))
+        while more := connection.recv(_LONGEST_ANSWER):
+            answer += more
+            if (words := self._key.derive(challenge.hex()).verify(answer)) is not None:
+                return words.decode().split()
+            if len(answer) > _LONGEST_ANSWER or time.monotonic() > deadline:
+                break
+        if answer:
+            raise TimeoutError
+        return []
 
     def route(self, node: Node) -> tuple[str, str] | None:
         """The node's address that answered, and ours on the way there."""

@@ -50,6 +50,8 @@ def connect(
         try:
             with as_group_broken():
                 store = generation.connect("group")
+                if group.local_rank == 0:
+                    generation.report_address()
                 stalled = Verdict(cause="lost", detail=EVERYONE_WAITED)
                 patience = hang_timeout or collective_timeout
                 watch_for_stall(group, store, patience, lambda: generation.propose(stalled))

@@ -10,7 +10,7 @@ class Faults:
     KINDS = (
         *("kill_worker", "kill_node", "kill_others", "kill_all", "power_cut", "notice", "notice_to_all"),
         *("stall_worker", "stall_node", "partition", "cut_link"),
-        *("storage_outage", "flaky_storage", "slow_storage"),
+        *("storage_outage", "flaky_storage", "slow_storage", "intruder"),
     )
 
     def __init__(self, cluster):
@@ -90,6 +90,18 @@ class Faults:
     def cut_link(self, worker):
         other = self._random.choice([name for name in self._cluster.names if name != worker.node.name])
         self._for_a_while(self._cluster.network.cuts, ({worker.node.name}, {other}))
+
+    def intruder(self, worker):
+        """Without the key, it spoils every entry of every store, also with what it has seen in any of them."""
+        servers = self._cluster.network.servers.values()
+        seen = [value for server in servers for value in server.values.values()]
+        for server in servers:
+            for name, value in list(server.values.items()):
+                other = self._random.choice(seen)
+                server.values[name] = self._random.choice((b"\xff{", other, value + other, 2 * value, b""))
+                if not server.values[name]:
+                    del server.values[name]
+            server.written.fire()
 
     def storage_outage(self, worker):
         self._trouble("outage", worker)

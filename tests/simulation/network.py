@@ -68,7 +68,7 @@ class Transport:
         self._network.change()
         return HostedStore(self._network, self._process, server)
 
-    def connect_store(self, address, port, timeout, prefix=""):
+    def connect_store(self, address, port, timeout):
         def accepts():
             server = self._network.servers.get(port)
             return server and server.is_open and self._network.answers(self._process.node, server.host)
@@ -78,7 +78,11 @@ class Transport:
         return Store(self._network, self._process, self._network.servers[port])
 
     def connect_gloo(self, store, rank, size, address, *, connect_timeout, timeout):
-        ring = store.server.ring = store.server.ring or Ring(self._network, size)
+        server = store.signed.raw.server
+        store.set(f"address of {rank}", address)
+        store.wait([neighbour := f"address of {(rank + 1) % size}"], connect_timeout)
+        assert store.get(neighbour).decode() in {node.name for node in self._network.nodes.values()}
+        ring = server.ring = server.ring or Ring(self._network, size)
         ring.members[rank] = self._process
         backend = Gloo(ring, rank)
         backend.allreduce([torch.zeros(1)]).wait(connect_timeout)
@@ -102,34 +106,27 @@ class Store:
     def __init__(self, network, process, server):
         self._network, self._process, self.server = network, process, server
 
-    def check(self, keys):
-        self._reach()
-        return all(key in self.server.values for key in keys)
-
-    def get(self, key):
-        self._reach(key)
-        return self.server.values[key]
+    def wait(self, keys, timeout=None):
+        self._reach(*keys, timeout=timeout and timeout.total_seconds())
 
     def set(self, key, value):
-        self._update(key, lambda _: value.encode())
+        self._write(key, value, appended=False)
 
     def append(self, key, value):
-        self._update(key, lambda old: old + value.encode())
+        self._write(key, value, appended=True)
 
     def compare_set(self, key, expected, value):
-        return self._update(key, lambda old: value.encode() if old == expected.encode() else old)
-
-    def add(self, key, amount):
-        return int(self._update(key, lambda old: b"%d" % (int(old or 0) + amount)))
-
-    def _update(self, key, function):
+        assert expected == value, "it serves only to read"
         self._reach()
-        value = self.server.values[key] = function(self.server.values.get(key, b""))
-        self.server.written.fire()
-        self._network.notice(key, value)
-        return value
+        return self.server.values.get(key, expected.encode())
 
-    def _reach(self, key=None):
+    def _write(self, key, line, *, appended):
+        self._reach()
+        self.server.values[key] = (self.server.values.get(key, b"") if appended else b"") + line
+        self.server.written.fire()
+        self._network.notice(key.partition("/")[0], line[65:-1])  # Without its signature.
+
+    def _reach(self, key=None, timeout=None):
         network, server = self._network, self.server
 
         def replies():
@@ -137,7 +134,8 @@ class Store:
             return ready and network.answers(self._process.node, server.host)
 
         network.travel()
-        network.kernel.wait_until(replies, network.changed, server.written)
+        if not network.kernel.wait_until(replies, network.changed, server.written, timeout=timeout):
+            raise RuntimeError("the wait timed out")
         if not server.is_open:
             raise RuntimeError("the store has closed the connection")
 

@@ -1,11 +1,12 @@
 """Finds a group in which every worker waits for the others, as after a network fault that NCCL hides.
 
-A worker cannot tell that from a slow peer by itself. So those that are at work keep raising a counter in the
-group's store, and one that waits gives up when the counter stands still.
+A worker cannot tell that from a slow peer by itself. So those that are at work keep leaving a new token in
+the group's store, and one that waits gives up when the token stays the same.
 """
 
 import contextlib
 import threading
+import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -22,11 +23,13 @@ def watch_for_stall(group: Group, store: Any, timeout: float, on_stall: Callable
     def watch() -> None:
         seen, quiet_looks = None, 0
         while not group.broken.wait(timeout / _LOOKS) and not group.closed.is_set():
-            waiting_since, counter = group.waiting_since, None
+            waiting_since, token = group.waiting_since, None
             with contextlib.suppress(RuntimeError):  # The store's host is gone.
-                counter = store.add("at-work", int(waiting_since is None))
-            quiet_looks = quiet_looks + 1 if waiting_since and seen == (waiting_since, counter) else 0
-            seen = (waiting_since, counter)
+                if waiting_since is None or seen is None:  # The first time too, or `get` would wait.
+                    store.set("at-work", uuid.uuid4().hex)
+                token = waiting_since and store.get("at-work")
+            quiet_looks = quiet_looks + 1 if waiting_since and seen == (waiting_since, token) else 0
+            seen = (waiting_since, token)
             # One more, since a peer may have worked on for a while after its last sign.
             if quiet_looks > _LOOKS:
                 return on_stall()

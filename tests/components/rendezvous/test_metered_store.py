@@ -9,6 +9,7 @@ from components.rendezvous.generation import Context, Generation
 from components.rendezvous.lease import LeaseKeeper, ask_for_lease
 from components.rendezvous.messages import MISSES, Invitation, Member, Rules
 from components.rendezvous.network import LivenessServer, Network
+from components.rendezvous.signing import fetch_key
 from tests.support.runs import wait_until
 from trainer.run.folder import RunFolder
 from trainer.run.records import Claim, Progress
@@ -42,7 +43,8 @@ def test_a_coordinator_learns_of_its_successor_at_the_next_probe(run):
 
 def test_a_member_that_is_cut_off_waits_for_a_living_coordinator_and_not_for_a_dead_one(run, monkeypatch):
     monkeypatch.setenv("LAUNCHER_ADDRESS", "127.0.0.1")
-    keeper, node, reports = LeaseKeeper(run, 1), LivenessServer("node", 1).node, []
+    key = fetch_key(run, 1)
+    keeper, node, reports = LeaseKeeper(run, 1), LivenessServer("node", 1, key).node, []
     probes, alive = [], True
 
     class CutOff(Network):
@@ -51,7 +53,7 @@ def test_a_member_that_is_cut_off_waits_for_a_living_coordinator_and_not_for_a_d
             probes.append(alive and keeper.keep(2))
             time.sleep(0.01)
 
-    context = Context(run, Rules(1, 2, 1, 1), node, CutOff(0), lambda kind, _: reports.append(kind))
+    context = Context(run, Rules(1, 2, 1, 1), node, CutOff(0, key), lambda kind, _: reports.append(kind), key)
     invitation = Invitation(submission=1, coordinator=Member(id="coordinator", node=node))
     generation = Generation(context, 1, invitation, Member(id="member", node=node))
     wait_until(lambda: len(probes) > 3 * MISSES or generation.ended.is_set(), "several timeouts")

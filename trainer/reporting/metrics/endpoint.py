@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import ipaddress
+import math
 import socket
 import threading
 import time
@@ -62,8 +63,12 @@ def serving(
     publisher: Publisher,
     node_address: str,
     log: Callable[[str], None],
+    in_use: Callable[[], str | None] | None = None,
 ) -> Iterator[None]:
-    """Nothing that goes wrong here ends a run. `node_address` is where the other nodes find this one."""
+    """Nothing that goes wrong here ends a run. `node_address` is where the other nodes find this one.
+
+    If that is only a guess among several, `in_use` gives None until it is known which one they do reach.
+    """
     settings = submission.config.metrics
     everywhere = "::" if ":" in node_address else "0.0.0.0"
     address = settings.address or (node_address if is_loopback(node_address) else everywhere)
@@ -75,15 +80,29 @@ def serving(
     if server is None:
         yield
         return
-    reachable = node_address if address in ("0.0.0.0", "::") else address
-    endpoint = Endpoint(node=collector.node, host=socket.gethostname(), address=reachable, port=server.port)
-    moved = f", since port {settings.port} is taken" if settings.port not in (0, server.port) else ""
-    log(f"Metrics are at http://{endpoint.target}/metrics{moved}")
+    on_all = address in ("0.0.0.0", "::")
+
+    def known_address() -> str | None:
+        return (in_use() if in_use else node_address) if on_all else address
+
+    def endpoint() -> Endpoint:
+        reachable = known_address() or node_address
+        return Endpoint(node=collector.node, host=socket.gethostname(), address=reachable, port=server.port)
+
+    def announce() -> str | None:
+        moved = f", since port {settings.port} is taken" if settings.port not in (0, server.port) else ""
+        if known := known_address():
+            log(f"Metrics are at http://{host_and_port(known, server.port)}/metrics{moved}")
+        else:
+            log(f"Metrics are on port {server.port} of each of this node's addresses{moved}")
+        return known
+
+    announced = announce()
     key = f"{submission.folder}/endpoints/{hashlib.sha256(collector.node.encode()).hexdigest()[:16]}.json"
     closed = threading.Event()
 
     def note() -> bytes:
-        return endpoint.replace(open=not closed.is_set(), time=time.time()).encode()
+        return endpoint().replace(open=not closed.is_set()).encode()
 
     def serve() -> None:
         # Before the first answer, or a resumed run's counters would seem to leap from 0.
@@ -96,9 +115,11 @@ def serving(
                 server.handle_request()
 
     def keep_up() -> None:
-        renewed = time.monotonic()
+        renewed, known = time.monotonic(), announced
         renewal = EXPIRY_SECONDS / 4 if submission.storage.metered else RENEWAL_SECONDS
         while not closed.wait(submission.storage.refresh_seconds):
+            if known != known_address():
+                renewed, known = -math.inf, announce()
             if time.monotonic() - renewed > renewal:
                 renewed = time.monotonic()
                 publisher.publish(key, note)
