@@ -22,6 +22,10 @@ class NonFiniteError(FatalError):
 class DisagreementError(FatalError):
     """Workers differ in what must be the same, and no majority tells which is right."""
 
+    def __init__(self, message: str, finding: str = "") -> None:
+        super().__init__(message)
+        self.finding = finding
+
 
 class CheckpointError(FatalError):
     """A checkpoint cannot be read, or none could be written for too long."""

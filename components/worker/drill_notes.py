@@ -1,4 +1,4 @@
-"""How `launcher drill` and its workers keep in step, through two files in a folder of the drill's.
+"""How `launcher drill` and its workers keep in step, through files in a folder of the drill's.
 
 The drill says how far training may go, so that a task of any speed meets the same faults. Workers note what
 they do, which is the drill's evidence apart from anything that the run reports of itself.
@@ -28,13 +28,17 @@ class Note(NamedTuple):
 
 class DrillNotes:
     def __init__(self, folder: Path) -> None:
-        self._limit, self._notes = folder / "limit", folder / "notes"
+        self._folder, self._limit, self._notes = folder, folder / "limit", folder / "notes"
         self._read: list[Note] = []
         self._offset = 0
 
     def allow(self, step: int) -> None:
         self._limit.with_suffix(".new").write_text(str(step))
         self._limit.with_suffix(".new").replace(self._limit)
+
+    def ailment(self, node: str, name: str) -> Path:
+        """While this file exists, that node has it. See `drill_ailments`."""
+        return self._folder / f"{node}.{name}"
 
     def read(self) -> list[Note]:
         with self._notes.open("a+b") as file:

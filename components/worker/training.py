@@ -8,8 +8,9 @@ from components.rendezvous.generation import Generation
 from components.rendezvous.joining import Rendezvous
 from components.rendezvous.messages import Roster, Rules, Verdict
 from components.rendezvous.transport import Transport
-from components.worker import process_group
+from components.worker import drill_ailments, process_group
 from components.worker.assignment import Assignment
+from components.worker.drill_notes import DrillNotes
 from trainer.devices.check import check_health
 from trainer.devices.runtime import set_up_process
 from trainer.distributed import nccl_settings
@@ -54,6 +55,8 @@ class Worker:
             observer,
             assignment.node.name,
         )
+        if isinstance(observer, DrillNotes):
+            drill_ailments.expose(self._trainer.workload, observer, assignment.node.name)
         nodes, recovery = config.resources.nodes, config.recovery
         self._rendezvous = Rendezvous(
             submission.run,

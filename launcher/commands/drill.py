@@ -9,10 +9,15 @@ import click
 
 from launcher.commands.observe import json_option
 from launcher.commands.start import set_option, spec_argument
-from launcher.drill.faults import ALL_FAULTS, COMMON_FAULTS, FaultResult
+from launcher.drill.faults import AILMENTS, ALL_FAULTS, COMMON_FAULTS, FLIPS, FaultResult
 from launcher.drill.rehearsal import Findings, choose_faults, drill, gpus_for
 from launcher.spec.model import load_spec
 from launcher.views import display
+
+_HIDDEN_STATE = (
+    "The task has randomness or state that the trainer cannot see: look for a private random generator, "
+    "or for something that changes in loss() or is missing from state_dict()."
+)
 
 
 @click.command("drill")
@@ -43,9 +48,17 @@ def drill_command(
     It exits with 0 if no step was lost and the weights, all other state and the scores match in every bit.
     """
     spec = load_spec(spec_path, overrides)
-    faults = choose_faults(ALL_FAULTS if "all" in kinds else kinds or COMMON_FAULTS, count, seed)
+    # Without the same bits, a flipped one cannot be told from rounding.
+    possible = [
+        fault for fault in ALL_FAULTS if fault not in FLIPS or not (spec.train and spec.train.compile)
+    ]
+    if impossible := set(kinds) - {*possible, "all"}:
+        raise click.UsageError(f"{min(impossible)} needs train.bitwise, which cannot go with train.compile.")
+    faults = choose_faults(possible if "all" in kinds else kinds or COMMON_FAULTS, count, seed)
     if nodes < 3 and "kill-two" in faults:
         raise click.UsageError("kill-two needs a survivor, so at least 3 nodes.")
+    if nodes < 3 and "flip-bit" in faults:
+        raise click.UsageError("flip-bit needs a majority, so at least 3 nodes.")
     stream = sys.stderr if as_json else sys.stdout
     gpus = len(set(gpus_for(spec, nodes)))
     sharing = f", which share {gpus} GPU{'s' * (gpus > 1)}" if 0 < gpus < nodes else ""
@@ -58,6 +71,9 @@ def drill_command(
     def tell(blow: FaultResult) -> None:
         victim = "" if blow.rank is None else f" (rank {blow.rank})"
         cost = f"next step after {blow.pause:.2f} s, {blow.steps_lost} steps lost"
+        if blow.fault in AILMENTS:
+            cost = f"found after {blow.pause:.2f} s, {blow.steps_lost} steps lost: {blow.found}"
+            cost = display.printable(cost) if blow.found else "the run did not name the node"
         print(f"  step {blow.step:>3}  {blow.fault + victim:<24}{cost}", file=stream, flush=True)
 
     findings = drill(spec, spec_path.parent.resolve(), faults, nodes=nodes, seed=seed, tell=tell)
@@ -69,6 +85,8 @@ def drill_command(
 
 
 def _conclusion(findings: Findings) -> str:
+    if findings.error:
+        return f"{display.printable(findings.error)}\n{_HIDDEN_STATE}"
     after = f"After {findings.steps} steps and a restart"
     if findings.identical:
         return f"{after} the weights match the calm run's in every bit, as do all other state and the scores."
@@ -84,7 +102,4 @@ def _conclusion(findings: Findings) -> str:
     difference = f"{after} {', and '.join(found)}."
     if not findings.bitwise:
         return f"{difference} With train.compile they can agree only within rounding."
-    return (
-        f"{difference} The task has randomness or state that the trainer cannot see: look for a private "
-        "random generator, or for something that changes in loss() or is missing from state_dict()."
-    )
+    return f"{difference} {_HIDDEN_STATE}"

@@ -6,7 +6,7 @@ import signal
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import psutil
 
@@ -14,11 +14,25 @@ from components.worker.drill_notes import DrillNotes, Note
 from launcher.runs.status import run_status
 from trainer.errors import FatalError
 from trainer.run.folder import Submission
+from trainer.run.journal import Follower
+from trainer.run.records import BadNode
 
 T = TypeVar("T")
 
 COMMON_FAULTS = ("kill-node", "resize", "kill-worker", "preempt-node")
-ALL_FAULTS = (*COMMON_FAULTS, "kill-two", "freeze-node", "freeze-worker", "kill-all")
+FLIPS = ("flip-bit", "flip-gradient")
+AILMENTS = ("bad-node", "slow-node", *FLIPS)
+"""The run itself has to find these."""
+ALL_FAULTS = (*COMMON_FAULTS, "kill-two", "freeze-node", "freeze-worker", "kill-all", *AILMENTS)
+STEPS_PER_AILMENT = 18
+
+
+class DrillFailed(Exception):
+    """The disturbed run has found a difference that the drill did not make."""
+
+    def __init__(self, message: str, finding: str) -> None:
+        super().__init__(message)
+        self.finding = finding
 
 
 @dataclass(frozen=True)
@@ -27,18 +41,21 @@ class FaultResult:
     rank: int | None
     step: int
     pause: float
-    """Seconds from the fault, or the request, to the first step of the group that followed."""
+    """Seconds from the fault or the request to the next group's first step, or from an ailment to its discovery."""
     steps_lost: int
     threads: int
     descriptors: int
     memory: int
     """These three are the most of any worker, once the group was whole again."""
+    found: str | None = None
+    """For an ailment, what the run said of its node. None if it did not name it."""
 
 
 class FaultInjector:
     def __init__(self, submission: Submission, notes: DrillNotes, seed: int) -> None:
         self._submission, self._notes, self._random = submission, notes, random.Random(seed)
         self._nodes = submission.config.resources.nodes.max
+        self._events, self._ailing = Follower(submission.run.storage, "events"), ""
 
     def inject(self, fault: str, at_step: int) -> FaultResult:
         """Lets the run go to that step, and hits it during the next."""
@@ -46,6 +63,8 @@ class FaultInjector:
         self._wait(lambda: self._furthest() >= at_step)
         members = self._wait(self._whole_group)
         self._random.shuffle(members)
+        if fault in AILMENTS:
+            return self._sicken(fault, members)
         if fault == "resize":
             members.sort(key=lambda note: _agent_of(psutil.Process(note.pid)).cmdline(), reverse=True)
         workers = [psutil.Process(note.pid) for note in members]
@@ -62,9 +81,7 @@ class FaultInjector:
         finally:
             _signal(frozen, signal.SIGCONT)
         self._submission.request(nodes=self._nodes)
-        survivors = [
-            psutil.Process(note.pid) for note in self._wait(lambda: self._whole_group(after=generation))
-        ]
+        usage = self._usage_once_whole(generation)
         # A victim may have finished the step in flight while the others had not.
         unhurt = {note.pid for note in members[{"kill-two": 2, "kill-all": 0}.get(fault, 1) :]}
         completed = max(
@@ -76,10 +93,68 @@ class FaultInjector:
             step=furthest,
             pause=first.time - struck,
             steps_lost=max(0, completed + 1 - first.step),
-            threads=max(worker.num_threads() for worker in survivors),
-            descriptors=max(worker.num_fds() for worker in survivors),
-            memory=max(worker.memory_info().rss for worker in survivors),
+            **usage,
         )
+
+    def _sicken(self, fault: str, members: list[Note]) -> FaultResult:
+        """Lets the run go step by step until it names the node, and then gives it a new one."""
+        # Only rank 0 is sure to have a micro-batch, and only the others can be spared theirs.
+        members.sort(key=lambda note: {"flip-gradient": note.rank, "slow-node": -note.rank}.get(fault, 0))
+        victim, agent = members[0], _agent_of(psutil.Process(members[0].pid))
+        self._ailing = node = agent.cmdline()[agent.cmdline().index("--name") + 1]
+        start, struck, kind = (
+            self._furthest(),
+            time.time(),
+            "balanced" if fault == "slow-node" else "set-aside",
+        )
+        said: list[str] = []
+
+        def is_named() -> bool:
+            news = (
+                event for event in self._events.read() if event["time"] > struck and event["kind"] == kind
+            )
+            said.extend(event["message"] for event in news if event["node"] == node)
+            return bool(said)
+
+        def accusations() -> list[BadNode]:
+            return self._submission.bad_nodes(unproven_too=True)
+
+        (ailment := self._notes.ailment(node, fault)).touch()
+        for step in range(start + 1, start + STEPS_PER_AILMENT - 1):
+            if is_named() or accusations():
+                break
+            self._notes.allow(step)
+            self._wait(lambda step=step: accusations() or (self._furthest() >= step and self._whole_group()))  # type: ignore[misc]
+        if accusations():
+            self._notes.allow(self._furthest() + 2)  # A suspect is convicted by the others' success.
+            self._wait(is_named)
+        pause, generation = time.time() - struck, max(note.generation for note in self._notes.read())
+        ailment.unlink(missing_ok=True)
+        for record in accusations():
+            self._submission.take_back(record)
+        _signal([agent, *agent.children(recursive=True)], signal.SIGKILL)
+        usage, self._ailing = self._usage_once_whole(generation), ""
+        lost = _furthest_setback([note for note in self._notes.read() if note.time > struck])
+        return FaultResult(
+            fault, victim.rank, start, pause, lost, **usage, found=said[0] if is_named() else None
+        )
+
+    def _usage_once_whole(self, after: int) -> dict[str, Any]:
+        workers = [psutil.Process(note.pid) for note in self._wait(lambda: self._whole_group(after))]
+        return {
+            "threads": max(worker.num_threads() for worker in workers),
+            "descriptors": max(worker.num_fds() for worker in workers),
+            "memory": max(worker.memory_info().rss for worker in workers),
+        }
+
+    def refuse_false_alarms(self) -> None:
+        """Or true ones, of state that a replacement does not get."""
+        error = run_status(self._submission).error
+        if error and error.finding:
+            raise DrillFailed(error.message, error.finding)
+        for record in self._submission.bad_nodes():
+            if record.node != self._ailing:
+                raise DrillFailed(f"The run has set aside {record}", record.finding)
 
     def _inflict(self, fault: str, workers: list[psutil.Process]) -> list[psutil.Process]:
         """Returns what it has frozen."""
@@ -126,11 +201,20 @@ class FaultInjector:
                 checked = time.monotonic()
                 if checked > deadline:
                     raise FatalError("The disturbed run has stood still for recovery.slow_timeout.")
+                self.refuse_false_alarms()
                 if not (status := run_status(self._submission)).is_live:
                     raise FatalError(
                         f"The disturbed run {status.state} at step {status.step}: {status.error}"
                     )
         return value
+
+
+def _furthest_setback(notes: Iterable[Note]) -> int:
+    furthest = setback = 0
+    for note in notes:
+        furthest = max(furthest, note.step)
+        setback = max(setback, furthest - note.step if note.event == "joined" else 0)
+    return setback
 
 
 def _agent_of(worker: psutil.Process) -> psutil.Process:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from components.worker import drill_notes
-from launcher.drill.faults import FaultInjector, FaultResult
+from launcher.drill.faults import AILMENTS, FLIPS, STEPS_PER_AILMENT, DrillFailed, FaultInjector, FaultResult
 from launcher.runs import submitting
 from launcher.runs.status import RunStatus
 from launcher.schedulers.local.scheduler import LocalScheduler
@@ -38,12 +38,15 @@ class Findings:
     differing: list[str]
     """Paths in the saved state, and under `scores`."""
     device: str | None = None
+    error: str | None = None
+    """What the disturbed run found wrong by itself, and ended the drill early."""
 
     @property
     def passed(self) -> bool:
-        """Only the death of all at once may cost steps."""
-        lost = any(blow.steps_lost for blow in self.blows if blow.fault != "kill-all")
-        return not lost and (self.identical or not self.bitwise)
+        """Only the death of all at once, or a flipped bit, may cost steps."""
+        lost = any(blow.steps_lost for blow in self.blows if blow.fault not in ("kill-all", *FLIPS))
+        missed = any(not blow.found for blow in self.blows if blow.fault in ("bad-node", *FLIPS))
+        return not (lost or missed or self.error) and (self.identical or not self.bitwise)
 
 
 def choose_faults(kinds: Sequence[str], count: int, seed: int) -> list[str]:
@@ -68,7 +71,9 @@ def drill(
     seed: int,
     tell: Callable[[FaultResult], None],
 ) -> Findings:
-    steps, gpus = STEPS_PER_FAULT * (len(faults) + 2), gpus_for(spec, nodes)
+    lengths = (STEPS_PER_AILMENT if fault in AILMENTS else STEPS_PER_FAULT for fault in faults)
+    starts = list(itertools.accumulate(lengths, initial=STEPS_PER_FAULT))
+    steps, gpus = starts[-1] + STEPS_PER_FAULT, gpus_for(spec, nodes)
     with tempfile.TemporaryDirectory(prefix="launcher-drill-", ignore_cleanup_errors=True) as scratch:
         values: dict[str, Any] = _shortened(spec, steps, nodes) | {"storage": scratch}
         values["resources"] = {"nodes": f"1-{nodes}", "gpus": int(bool(gpus))}
@@ -78,18 +83,26 @@ def drill(
         notes = drill_notes.DrillNotes(Path(scratch))
         notes.allow(0)
         disturbed = values | {"name": "disturbed", "env": values["env"] | {drill_notes.VARIABLE: scratch}}
+        if "flip-gradient" in faults:
+            disturbed["recovery"] = values["recovery"] | {"audit_every": "1 step"}
         submission, scheduler = _start(disturbed, workdir, gpus)
         injector, blows = FaultInjector(submission, notes, seed), []
-        for number, fault in enumerate(faults, start=1):
-            blows.append(injector.inject(fault, at_step=number * STEPS_PER_FAULT))
-            tell(blows[-1])
-        # While one worker survives, it may carry along state that no checkpoint holds.
-        injector.inject("kill-all", at_step=steps - STEPS_PER_FAULT)
-        notes.allow(steps + 1)
-        urls = (reference.url, _finish(submission, scheduler).url)
+        bitwise = values["train"]["bitwise"]
+        try:
+            for fault, start in zip(faults, starts, strict=False):
+                blows.append(injector.inject(fault, at_step=start))
+                tell(blows[-1])
+            # While one worker survives, it may carry along state that no checkpoint holds.
+            injector.inject("kill-all", at_step=starts[-1])
+            notes.allow(steps + 1)
+            urls = (reference.url, _finish(submission, scheduler, injector.refuse_false_alarms).url)
+        except DrillFailed as error:
+            submitting.cancel(submission, scheduler)
+            differing = [error.finding] * bool(error.finding)
+            return Findings(steps, bitwise, blows, False, 0.0, differing, reference.device, str(error))
         command = [*PYTHON, "-m", "trainer.checkpoint.compare", *urls]
         comparison = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    return Findings(steps, values["train"]["bitwise"], blows, device=reference.device, **comparison)
+    return Findings(steps, bitwise, blows, device=reference.device, **comparison)
 
 
 def _shortened(spec: Spec, steps: int, nodes: int) -> dict[str, Any]:
@@ -104,6 +117,7 @@ def _shortened(spec: Spec, steps: int, nodes: int) -> dict[str, Any]:
         "micro_batch_size": train.micro_batch_size or per_worker,
         "bitwise": not train.compile,
         "cudnn_benchmark": False,
+        "balance": None,
         "schedule": values["train"]["schedule"]
         | {key: getattr(train.schedule, key) and "25%" for key in ("warmup", "decay")},
     }
@@ -126,8 +140,11 @@ def _start(values: dict[str, Any], workdir: Path, gpus: Sequence[str]) -> tuple[
     return submission, scheduler
 
 
-def _finish(submission: Submission, scheduler: LocalScheduler) -> RunStatus:
+def _finish(
+    submission: Submission, scheduler: LocalScheduler, check: Callable[[], None] = lambda: None
+) -> RunStatus:
     status = follow(submission, scheduler, Follower(submission.run.storage, "logs"), lambda *_: None)
+    check()
     if status.state != "succeeded":
         trace = status.error.traceback if status.error else None
         raise FatalError(f"{trace or ''}The {status.name} run {status.state}: {status.error}")

@@ -93,11 +93,13 @@ class ReplicaCheck:
         step, right = self._state.step, digests.majority(found, range(group.size))
         if right is None:
             first, second = found[0][0], found[1][0]
+            name = far_apart(everyone[first], everyone[second])[0]
             raise DisagreementError(
                 f"After step {step}, {group.name_of(first)} and {group.name_of(second)} differ in "
-                f"{far_apart(everyone[first], everyone[second])[0]}, and no majority tells which is right. "
+                f"{name}, and no majority tells which is right. "
                 "Unless a device is faulty, the task changes that in loss() or evaluate(), or with "
-                "randomness or state that the trainer cannot see."
+                "randomness or state that the trainer cannot see.",
+                finding=name,
             )
         faults = {}
         for rank in (rank for rank in ranks if rank not in right):

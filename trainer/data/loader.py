@@ -19,7 +19,8 @@ from trainer.process import seeds
 from trainer.process.stop_signals import STOP_SIGNALS
 from trainer.task import Source, Task
 from trainer.tensors.batches import map_leaves
-from trainer.tensors.digests import digest_of_sample
+from trainer.tensors.codec import leaves
+from trainer.tensors.digests import digest_of_sample, is_dense
 
 _MOST_NAMED = 32
 
@@ -116,7 +117,7 @@ class Loader:
                 self._fetcher,
                 batch_size=None,
                 sampler=self._jobs,
-                collate_fn=lambda batch: map_leaves(batch, _pinnable) if pinned else batch,
+                collate_fn=lambda batch: _shared(map_leaves(batch, _pinnable) if pinned else batch),
                 num_workers=processes,
                 prefetch_factor=max(2, math.ceil(prefetch / processes)),
                 pin_memory=pinned,
@@ -174,6 +175,14 @@ def _is_bulk(value: Any) -> bool:
     return isinstance(value, Task | torch.nn.Module) or (
         isinstance(value, dict | list | tuple | set) and len(value) > 100
     )
+
+
+def _shared(batch: Any) -> Any:
+    """The queue would do this in a thread, where a full /dev/shm loses the batch with no error."""
+    for _, leaf in leaves(batch, "/"):
+        if is_dense(leaf):
+            leaf.share_memory_()
+    return batch
 
 
 def _pinnable(leaf: Any) -> Any:

@@ -21,43 +21,33 @@ REVIEWS_BEFORE_DROP, SLOWDOWN_FOR_DROP = 30, 2.0
 
 
 class Balancer:
-    _plan: StepPlan | None
-    """Of the review's largest step."""
-    _own: list[float]
-
     def __init__(self, events: EventLog, *, enabled: bool) -> None:
         self._events, self._enabled = events, enabled
         self.attach(Group())
 
     def attach(self, group: Group) -> None:
         self._group, self._reviews = group, 0
+        self._steps: dict[str, list[StepResult]] = {}
         self._known: dict[int, float] = {}
         self._useless_since: dict[int, int] = {}
-        self._begin()
+        self._began = time.monotonic()
 
     @property
     def is_due(self) -> bool:
-        return self._steps >= STEPS_PER_REVIEW and time.monotonic() - self._began >= SECONDS_PER_REVIEW
+        is_time = time.monotonic() - self._began >= SECONDS_PER_REVIEW
+        return is_time and any(len(some) >= STEPS_PER_REVIEW for some in self._steps.values())
 
     def stepped(self, result: StepResult) -> None:
-        """Only one source counts in a review, since the micro-batches of another may take longer."""
         if self._enabled and self._group.size > 1:
-            self._plan = plan = self._plan or result.plan
-            if result.plan.source == plan.source:
-                self._steps += 1
-                self._plan = max(plan, result.plan, key=lambda one: one.micro_batches)
-                if result.own_micro_batches:
-                    self._own.append(result.busy_seconds / result.own_micro_batches)
+            self._steps.setdefault(result.plan.source, []).append(result)
 
     def review(self) -> bool:
-        """Returns whether the shares have changed."""
-        assert self._plan
-        group, plan, gathered = (
-            self._group,
-            self._plan,
-            self._group.gather(statistics.median(self._own or [0])),
-        )
-        self._begin()
+        """Returns whether the shares have changed. One source counts, since another's work may take longer."""
+        group, steps = self._group, max(self._steps.values(), key=len)
+        plan = max((one.plan for one in reversed(steps)), key=lambda one: one.micro_batches)
+        own = [one.busy_seconds / one.own_micro_batches for one in steps if one.own_micro_batches]
+        gathered = group.gather(statistics.median(own or [0]))
+        self._began, self._steps = time.monotonic(), {}
         self._reviews += 1
         # As multiples of the usual, which hold for every source.
         usual = statistics.median_low([pace for pace in gathered if pace > 0] or [1.0])
@@ -92,11 +82,8 @@ class Balancer:
                 f"{group.name_of(slowest)} takes {self._known[slowest]:.1f} times as long as usual, and gets "
                 f"{counts[slowest]} of {plan.micro_batches} micro-batches"
             )
-        self._events.record("balanced", message, step=plan.step, shares=counts)
-
-    def _begin(self) -> None:
-        self._began, self._steps = time.monotonic(), 0
-        self._plan, self._own = None, []
+        node = group.nodes[slowest] if group.paces else None
+        self._events.record("balanced", message, step=plan.step, shares=counts, node=node)
 
 
 def better_paces(current: tuple[float, ...], measured: tuple[float, ...], items: int) -> tuple[float, ...]:

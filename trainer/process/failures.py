@@ -16,7 +16,7 @@ NO_COLLECTIVES = (
 )
 LONE_SAMPLE = "Expected more than 1 value per channel"
 """What BatchNorm says of a micro-batch of one."""
-_OUT_OF_SHARED_MEMORY = ("unable to allocate shared memory", "to file </torch_", "out of shared memory")
+_OUT_OF_SHARED_MEMORY = ("file </torch_", "out of shared memory")
 _MORE_SHARED_MEMORY = (
     "Loader processes pass batches through /dev/shm, which is full. Raise kubernetes.shared_memory or "
     "docker.shared_memory, lower train.micro_batch_size, or set train.loader_workers to 0."

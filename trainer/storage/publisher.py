@@ -63,13 +63,19 @@ class Publisher:
     def _lane_of(self, key: str) -> "_Lane":
         with self._lock:
             if (folder := key.partition("/")[0]) not in self._lanes:
-                self._lanes[folder] = _Lane(self._storage, Pace(self._period))
+                self._lanes[folder] = _Lane(self._storage, Pace(self._period), self._nudge)
             return self._lanes[folder]
+
+    def _nudge(self, sender: "_Lane") -> None:
+        """News brings out what was held back, so that the status does not lag behind an event."""
+        for lane in list(self._lanes.values()):
+            lane.is_nudged = lane is not sender
 
 
 class _Lane:
-    def __init__(self, storage: Storage, pace: Pace) -> None:
-        self._storage, self._pace = storage, pace
+    def __init__(self, storage: Storage, pace: Pace, on_news: Callable[["_Lane"], None]) -> None:
+        self._storage, self._pace, self._on_news = storage, pace, on_news
+        self.is_nudged = False
         self._pending: dict[str, _Entry] = {}
         self._writing, self._changing = threading.Lock(), threading.Lock()
         self.closed = threading.Event()
@@ -116,7 +122,11 @@ class _Lane:
 
     def _run(self) -> None:
         while not self.closed.wait(PERIOD_SECONDS):
-            if self._pace.allows_any(list(self._pending), time.monotonic()):
+            was_nudged, self.is_nudged = self.is_nudged, False
+            is_due = self._pace.allows_any(list(self._pending), time.monotonic())
+            if is_due and not was_nudged:
+                self._on_news(self)
+            if is_due or was_nudged:
                 self.try_to_flush()
         self.try_to_flush()
 

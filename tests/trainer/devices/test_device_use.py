@@ -76,10 +76,10 @@ def over_nccl():
     ],
 )
 def test_a_step_reads_from_its_device_once(make_run, task, workers, train, prepare):
-    run = make_run(steps=8, train=train, logging={"every": "1 step"})
+    run = make_run(steps=8, train=train | {"balance": False}, logging={"every": "1 step"})
     assert fit_on(workers, task, run.spec | {"args": {"notes": str(run.notes)}}, prepare) == [0] * workers
-    # The first step also agrees on the names of the terms.
-    assert [run.noted(path.name)[1:] for path in run.notes.glob("reads-*")] == [["1"] * 7] * workers
+    # The first step also agrees on the names of the terms, and replicas are compared after it and the third.
+    assert [run.noted(path.name)[4:] for path in run.notes.glob("reads-*")] == [["1"] * 4] * workers
 
 
 def test_buffers_are_copied_with_one_call_for_each_dtype(monkeypatch):

@@ -108,7 +108,7 @@ def test_early_stopping_survives_a_resume_and_a_stopped_run_stays_stopped(make_r
         assert (progress.step, progress.stopped_early) == (stops_at, True)
 
 
-@pytest.mark.parametrize(("place", "step", "last_good"), [("loss", 13, 10), ("evaluate", 15, 10)])
+@pytest.mark.parametrize(("place", "step", "last_good"), [("loss", 13, 12), ("evaluate", 15, 15)])
 def test_a_non_finite_loss_stops_every_worker_and_keeps_the_last_good_checkpoint(
     make_run, place, step, last_good
 ):

@@ -44,7 +44,7 @@ def test_in_a_bucket_news_and_the_end_bring_out_what_was_held_back(moto_bucket, 
             wait_until(lambda value=value: ("progress", value) in written, "a write")
         change("progress", 100)
         change("event", 1)
-        wait_until(lambda: ("event", 1) in written, "the event")
+        wait_until(lambda: {("event", 1), ("progress", 100)} <= set(written), "the event and the progress")
         assert storage.read("progress") == bytes([100])
         change("progress", 200)
     assert storage.read("progress") == bytes([200])
