@@ -5,7 +5,18 @@ import os
 import socket
 import sys
 
-NAMES = ("goodput", "recovery", "overhead", "throughput", "startup", "growth", "metrics_cost", "checkpoints")
+NAMES = (
+    "goodput",
+    "recovery",
+    "overhead",
+    "throughput",
+    "straggler",
+    "self_checks",
+    "startup",
+    "growth",
+    "metrics_cost",
+    "checkpoints",
+)
 
 if __name__ == "__main__":
     if [name for _, name in socket.if_nameindex()] != ["lo"]:

@@ -41,7 +41,7 @@ class FaultResult:
     rank: int | None
     step: int
     pause: float
-    """Seconds from the fault or the request to the next group's first step, or from an ailment to its discovery."""
+    """Seconds from the fault to the next group's first step, or from an ailment to its discovery."""
     steps_lost: int
     threads: int
     descriptors: int

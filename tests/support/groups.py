@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import socket
 import sys
 
 from tests.support.ports import reserved_port
@@ -35,6 +36,11 @@ def fit_on(workers, task, spec, prepare=None, start_method="forkserver"):
     return [process.exitcode for process in processes]
 
 
+def as_own_node():
+    """A `prepare` that makes each worker a machine of its own."""
+    socket.gethostname = lambda: f"node{os.environ['RANK']}"
+
+
 def train_probe_on(workers, run):
     from tests.support.tasks.probe import Probe
 
@@ -54,3 +60,11 @@ def _work(environment, task, settings, prepare):
     except Exception as error:
         print(f"{type(error).__name__}: {error}", file=sys.stderr, flush=True)
         os._exit(1)
+
+
+def train_ailing(run, workers, ailment=None, nodes=None):
+    """Each worker is a node. Returns the submission's failures."""
+    from tests.support.tasks.ailing import Ailing
+
+    fit_on(workers, Ailing, run.spec | {"args": {"ailment": ailment, "nodes": nodes}}, as_own_node)
+    return run.folder.latest_submission().failures()

@@ -42,7 +42,7 @@ class Balancer:
             self._steps.setdefault(result.plan.source, []).append(result)
 
     def review(self) -> bool:
-        """Returns whether the shares have changed. One source counts, since another's work may take longer."""
+        """Returns whether the shares have changed. One source counts, since another may take longer."""
         group, steps = self._group, max(self._steps.values(), key=len)
         plan = max((one.plan for one in reversed(steps)), key=lambda one: one.micro_batches)
         own = [one.busy_seconds / one.own_micro_batches for one in steps if one.own_micro_batches]

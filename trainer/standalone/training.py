@@ -9,7 +9,7 @@ from trainer.config import Config
 from trainer.devices.runtime import Runtime
 from trainer.distributed.engine_group import default_group_denied, watch_engine_group
 from trainer.distributed.group import Group
-from trainer.errors import GroupBroken
+from trainer.errors import GroupBroken, StateDiscarded
 from trainer.loop.deadline import watch_grace_period
 from trainer.loop.trainer import Exit, Trainer
 from trainer.process import stop_signals
@@ -51,7 +51,7 @@ def train_in_group(
                 _stop_on_cancel(submission, status) if group.rank == 0 else contextlib.nullcontext()
             )
             exit = _train_or_save(trainer, status, group)
-        except GroupBroken:
+        except (GroupBroken, StateDiscarded):  # The failure is another worker's.
             raise
         except Exception as error:
             failure = describe_failure(error, status)

@@ -1,0 +1,57 @@
+"""What the checks that are on by default cost two workers, with a tiny state and with 768 MiB."""
+
+import functools
+import time
+
+import torch
+from torch import nn
+
+from benchmarks.harness import on_workers, report, scratch
+from benchmarks.tasks import Timed
+from benchmarks.workloads import tiny_data, tiny_model
+from trainer.checks.nodes import NodeCheck
+from trainer.config.model import Checkpoint
+from trainer.devices.check import check_health
+from trainer.loop.balancer import SECONDS_PER_REVIEW, Balancer
+from trainer.loop.sync import Synchronizer
+from trainer.loop.trainer import FIRST_CHECKS
+
+HOUR = 3600
+
+
+def large_model():
+    return nn.Sequential(nn.Linear(64, 2048), *(nn.Linear(2048, 2048) for _ in range(16)))
+
+
+def timed(function, seconds):
+    @functools.wraps(function)
+    def wrapper(*arguments):
+        started = time.perf_counter()
+        result = function(*arguments)
+        seconds.append(time.perf_counter() - started)
+        return result
+
+    return wrapper
+
+
+def measure(storage, model, steps):
+    start, replicas, reviews = [], [], []
+    timed(check_health, start)(torch.device("cpu"))
+    NodeCheck.__init__ = timed(NodeCheck.__init__, start)
+    Synchronizer.verified_state = timed(Synchronizer.verified_state, replicas)
+    Balancer.review = timed(Balancer.review, reviews)
+    torch.manual_seed(0)
+    Timed(model(), tiny_data(4096)).train(storage, duration=f"{steps} steps", batch_size=32, bitwise=True)
+    return sum(start), replicas, reviews
+
+
+def main():
+    for name, model, steps in (("tiny", tiny_model, 4000), ("768 MiB", large_model, 21)):
+        with scratch() as storage:
+            start, replicas, reviews = on_workers(2, measure, storage, model, steps)[0]
+        report(f"{name}: health check and fingerprint", [start], "s")
+        comparison = report(f"{name}: comparing replicas", replicas, "s")
+        review = report(f"{name}: a review of speeds", reviews, "s")
+        comparisons = len(FIRST_CHECKS) + HOUR / Checkpoint().every.amount
+        seconds = start + comparisons * comparison + HOUR / SECONDS_PER_REVIEW * review
+        report(f"{name}: all of them, in an hour's run", [100 * seconds / HOUR], "%")
