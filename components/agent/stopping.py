@@ -8,15 +8,17 @@ import time
 from collections.abc import Callable
 
 from components.lifecycle import exit_codes
+from trainer.config.script import ScriptConfig
 from trainer.process import stop_signals
 from trainer.process.status import Stop
+from trainer.run.catalog import Catalog
 from trainer.run.folder import Submission
 from trainer.run.records import Outcome
 from trainer.storage import StorageError
 
 FOLDER_POLL_SECONDS = 1.0
 SECONDS_TO_WIND_UP = 10.0
-"""What workers get once the run has an outcome: time to save, but no long hold on the machines."""
+"""What is left to workers once the run has an outcome, and nothing more to save."""
 
 Places = set[tuple[int, int]]
 """The generation and rank of each of a node's workers that is in a group."""
@@ -37,14 +39,20 @@ class StopRequest:
 
     def end_with(self, outcome: Outcome) -> None:
         self.outcome = outcome
-        self._ask(Stop.CANCEL, SECONDS_TO_WIND_UP)
+        if self._submission.run.found_deleted:
+            seconds = 0.0
+        elif outcome.state in ("succeeded", "cancelled") or isinstance(self._submission.config, ScriptConfig):
+            seconds = SECONDS_TO_WIND_UP
+        else:
+            seconds = self._grace_period
+        self._ask(Stop.CANCEL, seconds)
 
     def look_at_folder(self) -> None:
         with contextlib.suppress(StorageError):
             if outcome := self.outcome or self._submission.outcome():
                 self.end_with(outcome)
-            else:
-                self._look_for_cancel()
+            elif self._submission.requests().cancel:
+                self._ask(Stop.CANCEL, self._grace_period)
 
     def exit_code(self) -> int:
         if self.outcome:
@@ -65,10 +73,28 @@ class StopRequest:
                 self.look_at_folder()
             elif any(rank == 0 for _, rank in places):
                 self._look_for_cancel()
+        self._wait_until_saved(self.outcome)
+        self._ask(Stop.CANCEL, 0.0)
+
+    def _wait_until_saved(self, outcome: Outcome) -> None:
+        """A worker that stays on after the run's last step is saved is hung, or has no state."""
+        period, unsaved_at = self._submission.storage.refresh_seconds, time.monotonic()
+        while time.monotonic() - unsaved_at < SECONDS_TO_WIND_UP + period:
+            time.sleep(period)
+            if not self._is_saved(outcome):
+                unsaved_at = time.monotonic()
+
+    def _is_saved(self, outcome: Outcome) -> bool:
+        try:
+            progress, saved = self._submission.progress(), Catalog(self._submission.run.storage).committed()
+        except StorageError:
+            return False
+        in_flight = (outcome.error and outcome.error.step) or 0
+        return (saved[0].step if saved else 0) >= max(progress.step if progress else 0, in_flight - 1)
 
     def _look_for_cancel(self) -> None:
         with contextlib.suppress(StorageError):
-            if self._submission.requests().cancel:
+            if self._submission.has_cancel_mark():
                 self._ask(Stop.CANCEL, self._grace_period)
 
     def _ask(self, how: Stop, seconds: float) -> None:

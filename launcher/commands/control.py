@@ -1,11 +1,14 @@
 """Commands that change a live run."""
 
+import sys
+
 import click
 
 from launcher.commands.observe import run_argument
 from launcher.runs import submitting
-from launcher.runs.status import find_submission, run_status
+from launcher.runs.status import RunStatus, find_submission, run_status
 from launcher.schedulers import find_scheduler
+from launcher.views import display
 from trainer.errors import ConfigError
 
 
@@ -15,8 +18,12 @@ def cancel_command(run: str) -> None:
     """Saves a run and stops it. Submitting it again resumes it."""
     submission = find_submission(run)
     if not (status := run_status(submission)).is_live:
-        print(f"{status.name} is not live: its state is {status.state}.")
+        print(f"{status.name} is not live: {_state(status)}")
         return
+    if status.storage_error:
+        patience = submission.config.recovery.grace_period
+        warning = f"The run tries to save for up to {patience:g} s. {status.storage_error}"
+        print(display.printable(warning), file=sys.stderr)
     submitting.cancel(submission, find_scheduler(submission.record.scheduler))
     status = run_status(submission)
     saved = (
@@ -35,7 +42,7 @@ def scale_command(run: str, nodes: int) -> None:
     submission = find_submission(run)
     status, handle, allowed = run_status(submission), submission.handle(), submission.config.resources.nodes
     if not status.is_live or handle is None:
-        raise ConfigError(f"{status.name} cannot be scaled: its state is {status.state}.")
+        raise ConfigError(f"{status.name} cannot be scaled: {_state(status)}")
     if not allowed.min <= nodes <= allowed.max:
         raise ConfigError(
             f"{nodes} is outside resources.nodes, which is {allowed}. "
@@ -44,3 +51,7 @@ def scale_command(run: str, nodes: int) -> None:
     find_scheduler(submission.record.scheduler).scale(submission, handle, nodes)
     submission.request(nodes=nodes)
     print(f"Scaling {status.name} to {nodes} nodes.")
+
+
+def _state(status: RunStatus) -> str:
+    return display.printable(f"its state is {status.state}. {status.reason or ''}".rstrip())

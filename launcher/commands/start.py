@@ -11,7 +11,7 @@ from launcher.schedulers import find_scheduler
 from launcher.spec.model import load_spec
 from launcher.spec.starter import write_starter
 from launcher.views import display
-from launcher.views.waiting import wait_for
+from launcher.views.waiting import say, wait_for
 
 spec_argument = click.argument("spec_path", metavar="SPEC", type=click.Path(path_type=Path))
 set_option = click.option(
@@ -58,12 +58,12 @@ def submit_command(
         more = "A longer train.duration extends it, unless it stopped early."
         print(f"{spec.run_url} has finished. {'A new name runs it again.' if spec.script else more}")
         return
-    print(f"Submitted {spec.run_url} to {name}", flush=True)
     if not attached:
+        print(f"Submitted {spec.run_url} to {name}")
         print(f"Follow it with: launcher logs -f {shlex.quote(spec.run_url)}")
         return
     try:
-        status = wait_for(submission, scheduler)
+        status = wait_for(submission, scheduler, f"Submitted {spec.run_url} to {name}")
     except KeyboardInterrupt:
         if not scheduler.foreground:
             print(
@@ -71,6 +71,7 @@ def submit_command(
                 file=sys.stderr,
             )
         sys.exit(130)
-    print(f"\n{display.describe(status)}", file=sys.stderr if status.error else sys.stdout)
-    if status.state != "succeeded":
-        sys.exit(2 if status.error and status.error.kind == "config" else 1)
+    error = status.refusal or status.error
+    say(f"\n{display.describe(status)}", sys.stderr if error else sys.stdout)
+    if error or status.state != "succeeded":
+        sys.exit(2 if error and error.kind == "config" else 1)

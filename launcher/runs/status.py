@@ -8,13 +8,18 @@ from typing import Any
 from launcher.schedulers import find_scheduler
 from launcher.schedulers.base import JobState, Scheduler
 from launcher.spec.model import locate_run
+from trainer.config.script import ScriptConfig
 from trainer.config.values import is_url
 from trainer.errors import ConfigError, FatalError
-from trainer.run.admission import abandoned_outcome
+from trainer.run.admission import DISK_WAS_FULL, abandoned_outcome
+from trainer.run.catalog import Catalog, Manifest
 from trainer.run.folder import RunFolder, Submission
-from trainer.run.liveness import state_of_job
-from trainer.run.records import Failure, Outcome, Progress, State
+from trainer.run.liveness import is_stale, state_of_job
+from trainer.run.records import BadNode, Failure, Outcome, Progress, State
 from trainer.storage import open_storage
+from trainer.storage.directory import volume
+
+DISK_IS_FULL = "The run's disk is full."
 
 
 class RunStatus(Progress):
@@ -27,6 +32,12 @@ class RunStatus(Progress):
     reason: str | None = None
     """What the scheduler says of nodes that are not running."""
     checkpoint_age: float | None = None
+    stale: bool = False
+    """Running, but its progress has not been renewed since `time`."""
+    refusal: Failure | None = None
+    """Why the latest resume was refused, which left the run as it was."""
+    bad_nodes: tuple[BadNode, ...] = ()
+    damaged_records: tuple[str, ...] = ()
 
     @property
     def is_live(self) -> bool:
@@ -48,7 +59,7 @@ def find_run(reference: str) -> RunFolder:
 def find_submission(reference: str) -> Submission:
     run = find_run(reference)
     if submission := run.latest_submission():
-        return submission
+        return submission.unless_refused()
     if Path(reference).is_file():
         raise ConfigError(f"There is no run at {run.url} yet. Start it with: launcher submit {reference}")
     raise ConfigError(f"{reference} is neither a spec file nor a run's folder. `launcher list` shows runs.")
@@ -63,6 +74,38 @@ def job_state(submission: Submission, scheduler: Scheduler | None = None) -> Job
 
 
 def run_status(submission: Submission, scheduler: Scheduler | None = None) -> RunStatus:
+    submission = submission.unless_refused()
+    status = brief_status(submission, scheduler)
+    facts: dict[str, Any] = {
+        "refusal": submission.refusal,
+        "bad_nodes": tuple(submission.bad_nodes()),
+        "damaged_records": tuple(submission.damaged_records()),
+    }
+    # A save may be committed after the last progress, and even after the outcome.
+    if (status.state != "running" or status.stale) and (saved := _newest_checkpoint(submission)):
+        facts |= {
+            "step": max(status.step, saved.step),
+            "checkpoint_step": saved.step,
+            "checkpoint_time": saved.time,
+            "checkpoint_age": max(0.0, time.time() - saved.time),
+        }
+    if status.state != "succeeded" and not status.storage_error:
+        if not status.is_live and submission.ended_on_a_full_disk():
+            facts["storage_error"] = DISK_WAS_FULL
+        elif volume.is_full(status.url):
+            facts["storage_error"] = DISK_IS_FULL
+    return status.replace(**facts)
+
+
+def _newest_checkpoint(submission: Submission) -> Manifest | None:
+    try:
+        return Catalog(submission.run.storage).newest()
+    except ConfigError:  # Of a later format, which the commands that need it will say.
+        return None
+
+
+def brief_status(submission: Submission, scheduler: Scheduler | None = None) -> RunStatus:
+    """Of this very submission, and without what takes a listing: for asking often."""
     outcome, job = submission.outcome(), JobState(alive=False)
     if outcome is None:
         try:
@@ -82,6 +125,11 @@ def run_status(submission: Submission, scheduler: Scheduler | None = None) -> Ru
         facts |= {"state": "preempted", "requeued": True}
     else:
         facts |= {"state": "running"}
+        # While a script waits for nodes, nobody has anything to report.
+        idle = progress.activity == "waiting for nodes" and isinstance(submission.config, ScriptConfig)
+        if is_stale(submission, progress) and not idle:
+            speeds = ("samples_per_second", "tokens_per_second", "mfu", "seconds_left")
+            facts |= {"stale": True, **dict.fromkeys(speeds)}
     return RunStatus(
         **facts,
         name=submission.run.name,

@@ -1,6 +1,7 @@
 """From a spec to a job: the checks, the record in the run's folder, and the call to the scheduler."""
 
 import contextlib
+import os
 import sys
 import time
 from pathlib import Path
@@ -14,9 +15,10 @@ from launcher.spec.model import Spec
 from trainer.errors import FatalError
 from trainer.run import admission, code
 from trainer.run.folder import RunFolder, Submission
-from trainer.run.liveness import refuse_if_live
+from trainer.run.liveness import presence_of, refuse_if_live, state_of_job
 from trainer.run.records import Failure, FrozenCode, Outcome, Submitted
 from trainer.storage import StorageError, check_storage, open_storage
+from trainer.storage.directory import volume
 
 
 def dry_run(spec: Spec, workdir: Path, scheduler: Scheduler, *, attached: bool) -> str:
@@ -73,6 +75,8 @@ def draft(spec: Spec, workdir: Path, name: str, scheduler: Scheduler, *, attache
     previous = run.latest_submission()
     if previous:
         refuse_if_live(previous, ask_scheduler)
+        for key in previous.damaged_records():
+            print(f"WARNING: {run.url}/{key} is damaged, and is passed over.", file=sys.stderr)
     spec, warning = with_gpus(spec, scheduler)
     spec = _resolved(spec, run)
     if previous and admission.is_finished(previous, spec.config()):
@@ -93,7 +97,7 @@ def submit(
     if (drafted := draft(spec, workdir, name, scheduler, attached=attached)) is None:
         return None
     run, previous, record, launch = drafted
-    submission = admission.admit(run, previous, record)
+    submission = admission.admit(run, previous, record.replace(submitter=presence_of(os.getpid())))
     try:
         submission.set_handle(scheduler.submit(launch, submission))
     except BaseException as error:
@@ -118,7 +122,12 @@ def _store_code(
 
 def cancel(submission: Submission, scheduler: Scheduler) -> None:
     """Returns once the run has saved and its nodes are gone, or its grace period is well over."""
-    submission.request(cancel=True)
+    try:
+        submission.request(cancel=True)
+    except StorageError as error:
+        if not volume.lacked_room(error):
+            raise
+        print(f"{error}\nOnly its scheduler is told to stop the run.", file=sys.stderr)
     try:
         _end_job(submission, scheduler)
     except FatalError as error:
@@ -128,16 +137,22 @@ def cancel(submission: Submission, scheduler: Scheduler) -> None:
         deadline = time.monotonic() + patience
         while time.monotonic() < deadline and not submission.outcome():
             time.sleep(0.2)
-    submission.end(admission.abandoned_outcome(submission))
+    try:
+        submission.end(admission.abandoned_outcome(submission))
+    except StorageError as error:
+        if not volume.lacked_room(error):
+            raise
 
 
 def _end_job(submission: Submission, scheduler: Scheduler) -> None:
     if handle := submission.handle():
         scheduler.cancel(submission, handle)
     deadline = time.monotonic() + submission.config.recovery.grace_period + 30
-    # A standalone run's process may live on after its training.
-    lingers = submission.record.scheduler == "standalone"
-    while handle and time.monotonic() < deadline and scheduler.status(submission, handle).alive:
+    # A standalone run's process may live on after its training, and without a handle none can be seen.
+    lingers = submission.record.scheduler == "standalone" or not handle
+    if not handle and submission.progress() is None:
+        return
+    while time.monotonic() < deadline and state_of_job(submission, scheduler.status).alive:
         if lingers and submission.outcome():
             break
         time.sleep(0.2)

@@ -1,17 +1,20 @@
 """How runs read in a terminal. Everything is plain text, so nothing of a user's is taken for markup."""
 
 import re
+import time
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 
 from launcher.runs.status import RunStatus
 from trainer.run.journal import Row
 
+_NEXT_LINE = "\n" + " " * 11
+
 
 def describe(status: RunStatus) -> str:
     """The first real error leads, since that is what one came for."""
     lines = []
-    if error := status.error:
+    if error := status.refusal or status.error:
         lines += [f"Error: {error}", *([error.traceback.rstrip()] if error.traceback else []), ""]
     activity = status.activity if status.state == "running" and status.activity != "training" else None
     note = activity or ("stopped early" if status.stopped_early else "requeued" if status.requeued else None)
@@ -21,6 +24,8 @@ def describe(status: RunStatus) -> str:
     facts = {
         "run": status.url,
         "state": f"{status.state}{f' ({note})' if note else ''} on {status.scheduler}",
+        "resume": status.refusal and "refused, which left the run as it was",
+        "stale": staleness(status),
         "reason": status.reason,
         "step": steps(status),
         "workers": status.world_size or None,
@@ -32,12 +37,19 @@ def describe(status: RunStatus) -> str:
         "best": best,
         "checkpoint": None if age is None else f"step {status.checkpoint_step}, {duration(age)} ago",
         "storage": status.storage_error,
+        "set aside": _NEXT_LINE.join(map(str, status.bad_nodes)),
+        "damaged": _NEXT_LINE.join(status.damaged_records),
     }
     return printable("\n".join([*lines, *(f"{name:<11}{value}" for name, value in facts.items() if value)]))
 
 
 def steps(status: RunStatus) -> str:
-    return f"{status.step}/{status.total_steps}" if status.total_steps else str(status.step)
+    count = f"{status.step}/{status.total_steps}" if status.total_steps else str(status.step)
+    return f"{count} (stale)" if status.stale else count
+
+
+def staleness(status: RunStatus) -> str:
+    return f"The run has reported nothing for {duration(time.time() - status.time)}." if status.stale else ""
 
 
 def speed(status: RunStatus) -> str:

@@ -1,14 +1,17 @@
 """A waiting submit, and `logs -f`: follows a submission until its nodes are gone."""
 
 import contextlib
+import errno
+import math
 import os
 import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from pathlib import Path
+from typing import Any, TextIO
 
-from launcher.runs.status import RunStatus, run_status
+from launcher.runs.status import RunStatus, brief_status, run_status
 from launcher.schedulers.base import Scheduler
 from launcher.views import display
 from trainer.config.values import is_url
@@ -30,9 +33,9 @@ def follow(submission: Submission, scheduler: Scheduler, logs: Follower, show: S
     while True:
         handle_is_alive = _is_alive(submission, scheduler, handle)
         try:
-            status = run_status(submission, scheduler)
+            status = brief_status(submission, scheduler)
             lines = [display.log_line(row) for row in logs.read_by_time()]
-            handle = submission.handle()
+            handle = submission.handle() or handle
         except StorageError as error:
             if not handle_is_alive:
                 raise
@@ -44,20 +47,64 @@ def follow(submission: Submission, scheduler: Scheduler, logs: Follower, show: S
             reason = status.reason
             show(status, lines)
             if not status.is_live:
-                # The nodes' last lines come a moment after the outcome.
+                # The nodes' last lines come a moment after the outcome, and after a failure so does a save.
                 ended_at = ended_at or time.monotonic()
-                if not handle_is_alive or time.monotonic() - ended_at > 30:
-                    return status
-        time.sleep(1.0 if remote and not ended_at else 0.1)
+                patience = 30 + (status.state == "failed") * submission.config.recovery.grace_period
+                if handle is None or not handle_is_alive or time.monotonic() - ended_at > patience:
+                    return retry_for(lambda: run_status(submission, scheduler), 10.0)
+        time.sleep(1.0 if remote and time.monotonic() - (ended_at or -math.inf) > 5 else 0.1)
 
 
-def wait_for(submission: Submission, scheduler: Scheduler) -> RunStatus:
+def wait_for(submission: Submission, scheduler: Scheduler, greeting: str | None = None) -> RunStatus:
     logs = Follower(submission.run.storage, f"logs/{submission.number:06d}")
     with contextlib.ExitStack() as stack:
+        preempt = None
         if scheduler.foreground:
-            stack.enter_context(_signals_stop_the_run(submission, scheduler))
+            preempt = stack.enter_context(_signals_stop_the_run(submission, scheduler))
         show = stack.enter_context(_progress_bar()) if sys.stdout.isatty() else print_lines
+        if preempt:
+            show = _outlasting_its_output(show, preempt)
+        show(None, [greeting] if greeting else [])
         return follow(submission, scheduler, logs, show)
+
+
+def say(text: str, stream: TextIO) -> None:
+    """Prints, if anyone is still there to read it."""
+    try:
+        print(text, file=stream, flush=True)
+    except OSError:
+        _discard(stream.fileno())
+
+
+def _discard(descriptor: int) -> None:
+    with Path(os.devnull).open("wb") as nowhere:
+        os.dup2(nowhere.fileno(), descriptor)
+
+
+def _outlasting_its_output(show: Show, preempt: Callable[[], None]) -> Show:
+    """The run's processes end with this one, so an error in printing must not end it."""
+
+    def outlasting(status: RunStatus | None, lines: list[str]) -> None:
+        try:
+            show(status, lines)
+        except OSError as error:
+            _discard(1)
+            if error.errno == errno.EPIPE or (error.errno == errno.EIO and not _ignores_hangup()):
+                preempt()
+                _tell(b"The output was closed. Saving and stopping.\n")
+
+    return outlasting
+
+
+def _tell(message: bytes) -> None:
+    """Unbuffered, as a signal handler needs it."""
+    with contextlib.suppress(OSError):
+        os.write(2, message)
+
+
+def _ignores_hangup() -> bool:
+    """As under nohup."""
+    return signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
 
 
 def print_lines(_: RunStatus | None, lines: list[str]) -> None:
@@ -103,24 +150,24 @@ def _progress_bar() -> Iterator[Show]:
 
 
 @contextlib.contextmanager
-def _signals_stop_the_run(submission: Submission, scheduler: Scheduler) -> Iterator[None]:
+def _signals_stop_the_run(submission: Submission, scheduler: Scheduler) -> Iterator[Callable[[], None]]:
     handle = retry_for(submission.handle, 10.0) or {}
 
     def cancel(*_: object) -> None:
         # A second Ctrl-C ends this process, and the run's processes end with it.
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        os.write(2, b"\nSaving and stopping. Press Ctrl-C again to stop without saving.\n")
+        _tell(b"\nSaving and stopping. Press Ctrl-C again to stop without saving.\n")
         scheduler.cancel(submission, handle)
 
     def preempt(*_: object) -> None:
         scheduler.preempt(submission, handle)
 
     handlers = {signal.SIGINT: cancel, signal.SIGTERM: preempt, signal.SIGUSR1: preempt}
-    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # As it is under nohup.
+    if not _ignores_hangup():
         handlers[signal.SIGHUP] = preempt
     earlier = {number: signal.signal(number, handler) for number, handler in handlers.items()}
     try:
-        yield
+        yield preempt
     finally:
         for number, handler in earlier.items():
             signal.signal(number, handler)

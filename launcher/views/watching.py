@@ -51,7 +51,7 @@ def watch(submission: Submission) -> RunStatus:
                 live.update(
                     screen(status, merge_history(history), events, console.size, trouble), refresh=True
                 )
-            elif (line := trouble or f"{status.state}  step {display.steps(status)}") != last_line:
+            elif (line := trouble or _summary(status)) != last_line:
                 print(display.printable(last_line := line), flush=True)
             if not status.is_live:
                 return status
@@ -66,12 +66,15 @@ def screen(
     trouble: str | None = None,
 ) -> RenderableType:
     width, height = size
-    problem = trouble or status.storage_error or (status.error and str(status.error)) or status.reason
+    error = status.refusal or status.error
+    problem = trouble or status.storage_error or (error and str(error)) or status.reason
+    problem = f"{display.staleness(status)} {problem or ''}".strip()
     heading: list[RenderableType] = [
         _title(status),
         _progress(status),
         _facts(status),
         *([_line(problem, "red")] if problem else []),
+        *(_line(line, "yellow") for line in _set_aside(status, most=max(1, height // 8))),
     ]
     room = height - len(heading) - 2
     event_lines = max(1, min(6, room // 3 - 2))
@@ -82,6 +85,18 @@ def screen(
     log = Group(*map(_event, recent[-event_lines:]))
     plots = _plots(status, history, width, room - event_lines - 2)
     return Group(*heading, plots, Panel(log, title=Text("events"), title_align="left", border_style="dim"))
+
+
+def _summary(status: RunStatus) -> str:
+    state = f"{status.state}  step {display.steps(status)}  {status.storage_error or ''}".rstrip()
+    return "  ".join([state, *_set_aside(status, most=len(status.bad_nodes))])
+
+
+def _set_aside(status: RunStatus, most: int) -> list[str]:
+    nodes = status.bad_nodes
+    if len(nodes) > most:
+        return [f"{len(nodes)} set aside: {', '.join(f'{one.node} ({one.fault})' for one in nodes)}"]
+    return [f"set aside: {node}" for node in nodes]
 
 
 def plot(points: Sequence[Point], width: int, height: int) -> list[str]:

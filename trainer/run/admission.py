@@ -10,11 +10,13 @@ from trainer.run.catalog import Catalog
 from trainer.run.folder import RunFolder, Submission
 from trainer.run.identity import accept_changes, settle_micro_batch, spec_identity
 from trainer.run.records import Failure, Outcome, Submitted
+from trainer.storage.directory import volume
 from trainer.version import own_version
 
 C = TypeVar("C", bound=RunConfig)
 
 VANISHED = Failure(kind="lost", message="All its processes are gone, and none recorded why.")
+DISK_WAS_FULL = "The run's disk was full when it ended, so its last steps and records could not be written."
 AUTO_ON_A_CLUSTER = (
     "WARNING: This run trains on CPUs, since `gpus: auto` asks a cluster for none. "
     "Set resources.gpus to the number that a node needs."
@@ -64,6 +66,7 @@ def idle_gpu_warning(config: RunConfig, visible: int) -> str | None:
 
 def is_finished(previous: Submission, config: RunConfig) -> bool:
     """Whether the run has succeeded, and `config` is known to ask for nothing more."""
+    previous = previous.unless_refused()
     outcome = previous.outcome()
     if not outcome or outcome.state != "succeeded":
         return False
@@ -78,10 +81,13 @@ def is_finished(previous: Submission, config: RunConfig) -> bool:
 def next_record(
     previous: Submission | None, config: RunConfig, scheduler: str, workdir: os.PathLike[str]
 ) -> Submitted:
-    number = previous.number + 1 if previous else 1
-    spec, version = config.stored(), own_version()
     return Submitted(
-        number=number, scheduler=scheduler, spec=spec, workdir=os.fspath(workdir), version=version
+        number=previous.number + 1 if previous else 1,
+        scheduler=scheduler,
+        spec=config.stored(),
+        workdir=os.fspath(workdir),
+        version=own_version(),
+        inode=volume.inode(config.run_url),
     )
 
 
@@ -108,6 +114,8 @@ def abandoned_outcome(submission: Submission, reason: Failure | None = None) -> 
         return Outcome(state="cancelled", progress=progress)
     if progress and progress.activity == "preempted":
         return Outcome(state="preempted", progress=progress)
+    if submission.ended_on_a_full_disk():
+        reason = Failure(kind="lost", message=DISK_WAS_FULL)
     # A crash that the run has since got past is not what ended it.
     reached = progress.step if progress else 0
     crashes = (failure for failure in submission.failures() if (failure.step or 0) >= reached)

@@ -15,12 +15,15 @@ import psutil
 from trainer.errors import ConfigError
 from trainer.run.admission import abandoned_outcome
 from trainer.run.folder import Submission
+from trainer.run.records import Progress
 from trainer.storage import StorageError
 
 RENEWAL_SECONDS = 5.0
 EXPIRY_SECONDS = 30.0
 SUBMIT_SECONDS = 120.0
-"""How long a submission may be without a handle before its submitter is taken for dead."""
+"""How long a submission may be without a handle before a submitter on another machine is taken for dead."""
+STALE_SECONDS = 10.0
+"""How far progress may be overdue, beyond two of the storage's periods."""
 
 
 @dataclass(frozen=True)
@@ -45,9 +48,22 @@ def ask_folder(submission: Submission, handle: dict[str, Any]) -> JobState:
 
 
 def state_of_job(submission: Submission, ask: Ask = ask_folder) -> JobState:
-    if (handle := submission.handle()) is None:
-        return JobState(alive=time.time() - submission.record.time < SUBMIT_SECONDS, reason="being submitted")
-    return ask(submission, handle)
+    if (handle := submission.handle()) is not None:
+        return ask(submission, handle)
+    if original := submission.copied_from:
+        return JobState(alive=False, reason=f"This is a copy of {original}, and has no job of its own.")
+    if progress := submission.progress():
+        return JobState(alive=not is_stale(submission, progress), reason="Its job's handle is lost.")
+    submitter = submission.record.submitter
+    if submitter and is_here(submitter):
+        alive = is_present(submitter)
+    else:
+        alive = time.time() - submission.record.time < SUBMIT_SECONDS
+    return JobState(alive, "being submitted" if alive else "Its submit ended without recording a job.")
+
+
+def is_stale(submission: Submission, progress: Progress) -> bool:
+    return time.time() - progress.time > STALE_SECONDS + 2 * submission.storage.refresh_seconds
 
 
 def refuse_if_live(submission: Submission, ask: Ask = ask_folder) -> None:

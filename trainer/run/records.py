@@ -58,6 +58,10 @@ class Submitted(Versioned):
     code: FrozenCode | None = None
     version: str | None = None
     """Of the elastic-launcher that submitted."""
+    inode: int | None = None
+    """Of the run's folder, which tells it from a copy where its first path cannot be seen."""
+    submitter: dict[str, Any] | None = None
+    """The process that is to write the handle."""
     time: float = Field(default_factory=time.time)
 
 

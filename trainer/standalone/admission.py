@@ -24,7 +24,7 @@ def admit_standalone(run: RunFolder, config: Config, workers: int) -> Mapping[st
         previous = run.latest_submission()
         config = admission.resolve(config, run, max(workers, config.resources.most_workers))
         if previous and admission.is_finished(previous, config):
-            return {"number": previous.number}
+            return {"number": previous.unless_refused().number}
         if previous and not _is_own_earlier_try(previous):
             refuse_if_live(previous)
         submission = admission.admit(

@@ -26,7 +26,7 @@ class Scoreboard:
     scores: dict[str, float] = field(default_factory=dict)
     validated_step: int = -1
     best: dict[str, tuple[float, int]] = field(default_factory=dict)
-    """Value and step of each tracked score's best."""
+    """Value and step of the best of each score that is tracked, or once was."""
     validations_without_gain: int = 0
     stopped_early: bool = False
 
@@ -56,6 +56,8 @@ class Scoreboard:
                 best[wanted.metric], gained = (value, step), True
             elif previous:
                 best[wanted.metric] = previous
+        # A resume that no longer tracks a score must not cost its best checkpoint. Tracked ones stay first.
+        best |= {name: earlier for name, earlier in self.best.items() if name not in best}
         self.best, self.scores, self.validated_step = best, dict(scores), step
         self.validations_without_gain = 0 if gained else self.validations_without_gain + 1
 

@@ -5,9 +5,9 @@ import os
 import shlex
 import signal
 import subprocess
-import sys
+import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import IO, Any
 
 from launcher.gpus import torch_version, visible_gpus
 from launcher.schedulers.base import JobState, Launch, Scheduler
@@ -26,6 +26,7 @@ class LocalScheduler(Scheduler):
         """`gpus` take the place of the visible ones. Nodes share one that is listed more than once."""
         self._gpus = gpus
         self._supervisor: subprocess.Popen[bytes] | None = None
+        self._relay: threading.Thread | None = None
 
     def local_gpus(self) -> list[str]:
         return [] if torch_version().endswith("+cpu") else visible_gpus()
@@ -50,14 +51,20 @@ class LocalScheduler(Scheduler):
                 env=os.environ | launch.environment() | launch.spec.secrets(),
                 stdin=subprocess.PIPE if launch.attached else subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                stderr=sys.__stderr__ if launch.attached else subprocess.DEVNULL,
+                stderr=subprocess.PIPE if launch.attached else subprocess.DEVNULL,
                 start_new_session=True,
             )
+        if errors := self._supervisor.stderr:
+            self._relay = threading.Thread(target=_relay, args=(errors,), name="stderr-relay", daemon=True)
+            self._relay.start()
         return presence_of(self._supervisor.pid)
 
     def status(self, submission: Submission, handle: dict[str, Any]) -> JobState:
         if self._supervisor and self._supervisor.pid == handle["pid"]:
-            return JobState(alive=self._supervisor.poll() is None)
+            alive = self._supervisor.poll() is None
+            if self._relay and not alive:
+                self._relay.join(1.0)  # Its last words may be the only cause there is.
+            return JobState(alive)
         return ask_folder(submission, handle)
 
     def cancel(self, submission: Submission, handle: dict[str, Any]) -> None:
@@ -80,6 +87,14 @@ def _command(launch: Launch) -> list[str]:
         str(launch.number),
         *lifeline,
     ]
+
+
+def _relay(errors: IO[bytes]) -> None:
+    """The nodes do not get this process's own stderr, where a closed terminal would make them fail."""
+    with errors:
+        while data := os.read(errors.fileno(), 2**16):
+            with contextlib.suppress(OSError):
+                os.write(2, data)
 
 
 def _signal(handle: dict[str, Any], number: signal.Signals) -> None:
