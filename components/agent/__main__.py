@@ -10,6 +10,7 @@ import sys
 
 from components.agent.node import run_node
 from components.lifecycle import exit_codes, lifeline
+from components.preparation import scratch
 from trainer.errors import FatalError
 from trainer.storage import StorageError
 
@@ -23,7 +24,7 @@ def main() -> int:
     parser.add_argument("--lifeline", action="store_true", help="end at once when standard input closes")
     arguments = parser.parse_args()
     if arguments.lifeline:
-        lifeline.hold()
+        lifeline.hold(scratch.remove_own)
     try:
         return run_node(arguments.run, arguments.submission, arguments.name, arguments.nodes_on_host)
     except (FatalError, StorageError) as error:

@@ -14,6 +14,7 @@ import psutil
 
 from components.lifecycle import exit_codes
 from components.lifecycle.oom import oom_kills
+from components.preparation.node import restore_files
 from components.worker.assignment import Assignment
 from trainer.process.failures import locate
 from trainer.process.status import WorkerStatus
@@ -23,10 +24,10 @@ _LONGEST_TICK = 0.5
 """No more of a gap between two looks counts against a worker: the whole node may have been paused."""
 
 
-def _run_worker(assignment: Assignment, status: WorkerStatus, output: Connection, report: Connection) -> None:
+def _run_worker(assignment: Assignment, status: WorkerStatus, *pipes: Connection) -> None:
     from components.worker.process import main  # The agent itself does without torch.
 
-    main(assignment, status, output, report)
+    main(assignment, status, *pipes)
 
 
 class WorkerProcess:
@@ -40,13 +41,15 @@ class WorkerProcess:
         self._oom_kills = oom_kills()
         self._beat, self._stuck_for, self._frozen_for = 0, 0.0, 0.0
 
+        restore_files()
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["components.worker.warm"])
         output, output_end = context.Pipe(duplex=False)
         report, report_end = context.Pipe(duplex=False)
-        with output_end, report_end:
+        lifeline_end, self._lifeline = context.Pipe(duplex=False)
+        with output_end, report_end, lifeline_end:
             self.process = context.Process(
-                target=_run_worker, args=(assignment, self.status, output_end, report_end)
+                target=_run_worker, args=(assignment, self.status, output_end, report_end, lifeline_end)
             )
             self.process.start()
         assert self.process.pid
@@ -87,10 +90,11 @@ class WorkerProcess:
         for reader in self._readers:
             reader.join(2.0)
         self.process.close()
+        self._lifeline.close()
         report = self._report.decode(errors="replace")
         with contextlib.suppress(ValueError):
             return Failure.model_validate_json(report)
-        if self._dismissed or code == exit_codes.LEFT or (code == exit_codes.OVER and self.status.generation):
+        if self._dismissed or (self.status.returned and code in (exit_codes.LEFT, exit_codes.OVER)):
             return None
         failure = self._verdict or self._explain(code)
         return locate(failure.replace(traceback=report or None), self.status)
@@ -104,7 +108,11 @@ class WorkerProcess:
             )
         if -code in list(signal.Signals):
             return Failure(kind="signal", message=f"The worker was killed by {signal.Signals(-code).name}")
-        return Failure(kind="signal", message=f"The worker exited with code {code}")
+        return Failure(
+            kind="signal",
+            message=f"The worker exited with code {code} before the run was over. "
+            "Look for os._exit() or exit() in the task and its libraries",
+        )
 
     def _condemn(self, message: str) -> None:
         self._verdict = self._verdict or Failure(kind="hang", message=message)

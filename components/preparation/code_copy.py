@@ -13,6 +13,11 @@ _LINKED_PARENTS = 2
 _MOST_LINKS_IN_A_PARENT = 1000
 
 
+def files_below(folder: Path) -> list[Path]:
+    """Folders and links too, but nothing that a link leads to."""
+    return [Path(parent, name) for parent, folders, files in os.walk(folder) for name in (*folders, *files)]
+
+
 class CodeCopy:
     """Each file has its original path below `mirror`, so paths from one file to another still hold."""
 
@@ -20,15 +25,20 @@ class CodeCopy:
         self._mirror = mirror
         self.home = self._twin(code.home)
         self.entry = self._twin(code.entry) if code.entry else None
-        root = self._twin(code.root)
-        self.home.mkdir(parents=True)
-        unpack(retry_for(lambda: fetch(storage, code.digest), 60.0), root)
-        self._root = root
+        self._root, self._storage, self._digest = self._twin(code.root), storage, code.digest
+        self.unpack()
+
+    def unpack(self) -> None:
+        """Also over what is left of an earlier copy."""
+        self.home.mkdir(parents=True, exist_ok=True)
+        for link in [path for path in files_below(self._root) if path.is_symlink()]:
+            link.unlink()  # Or a file could be written through it, into the original.
+        unpack(retry_for(lambda: fetch(self._storage, self._digest), 60.0), self._root)
         self._top_files = [path.name for path in self.home.iterdir() if path.is_file()]
-        for folder in [Path(found) for found, _, _ in os.walk(root)]:
+        for folder in [Path(found) for found, _, _ in os.walk(self._root)]:
             self._link_what_was_left_out(folder)
-        for parent in root.parents[:_LINKED_PARENTS]:
-            if parent.is_relative_to(mirror):
+        for parent in self._root.parents[:_LINKED_PARENTS]:
+            if parent.is_relative_to(self._mirror):
                 self._link_what_was_left_out(parent, _MOST_LINKS_IN_A_PARENT)
 
     def is_copy_of(self, folder: str) -> bool:

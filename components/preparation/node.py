@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import socket
 import sys
 from collections.abc import Callable, Iterator
@@ -9,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from components.preparation import setup_commands
-from components.preparation.code_copy import CodeCopy
-from components.preparation.scratch import scratch_folder
+from components.preparation.code_copy import CodeCopy, files_below
+from components.preparation.scratch import claim, scratch_folder, sockets_kept_apart
 from components.preparation.versions import check_version
 from trainer.config.model import S3, Config
 from trainer.config.values import is_url
@@ -19,6 +20,9 @@ from trainer.run.catalog import Catalog
 from trainer.run.code import PATH_VARIABLE
 from trainer.run.folder import Submission
 from trainer.storage.retry import retry_for
+
+_restorers: list[Callable[[], None]] = []
+"""One for each `prepare` that this process is within."""
 
 
 @dataclass(frozen=True)
@@ -49,14 +53,10 @@ def prepare(
     record = submission.record
     os.environ.update(submission.config.env | {"LAUNCHER_RUN": submission.run.url})
     with contextlib.ExitStack() as stack:
-        try:
+        with _unpacking():
             scratch = stack.enter_context(scratch_folder())
+            stack.enter_context(sockets_kept_apart())
             copy = CodeCopy(submission.run.storage, record.code, scratch / "code") if record.code else None
-        except OSError as error:
-            raise FatalError(
-                f"Cannot unpack the code on {socket.gethostname()}: {error}. "
-                "Set TMPDIR to a writable folder with room."
-            ) from error
         # This node's way to the store is in its environment. The submitter's may not work from here.
         config = submission.config.model_copy(update={"s3": S3.inherited()})
         if copy and copy.entry:
@@ -64,15 +64,55 @@ def prepare(
         if training and isinstance(config, Config):
             config = _with_reachable_weights(config, submission, copy)
         _enter(record.workdir, copy)
-        python = sys.executable
-        if commands := record.spec.get("setup"):
-            python = setup_commands.enter_overlay(scratch / "venv")
+        commands, overlay = record.spec.get("setup"), scratch / "venv"
+
+        def set_up() -> str:
+            if not commands:
+                return sys.executable
+            shutil.rmtree(overlay, ignore_errors=True)  # Or pip would take half a package for installed.
+            python = setup_commands.enter_overlay(overlay)
             for command in commands:
                 setup_commands.run_command(command, log, stopping)
-            setup_commands.import_from_overlay(scratch / "venv")
+            setup_commands.import_from_overlay(overlay)
+            return python
+
+        def restore() -> None:
+            if all(map(os.path.lexists, files)):
+                return
+            log(f"Files in {scratch} have been deleted, so this node gets ready again")
+            with _unpacking():
+                claim(scratch)
+                if copy:
+                    copy.unpack()
+            _enter(record.workdir, copy)
+            # The node's other workers may still have to save.
+            with contextlib.suppress(setup_commands.Interrupted):
+                set_up()
+            files[:] = files_below(scratch)
+
+        python, files = set_up(), files_below(scratch)
+        _restorers.append(restore)
+        stack.callback(_restorers.remove, restore)
         yield Prepared(
             Submission(submission.run, record.replace(spec=record.spec | config.stored())), python, scratch
         )
+
+
+def restore_files() -> None:
+    """Makes again what `prepare` has made, if any of it has been deleted. Call it before each new worker."""
+    for restore in _restorers:
+        restore()
+
+
+@contextlib.contextmanager
+def _unpacking() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FatalError(
+            f"Cannot unpack the code on {socket.gethostname()}: {error}. "
+            "Set TMPDIR to a writable folder with room."
+        ) from error
 
 
 def _enter(workdir: str, copy: CodeCopy | None) -> None:

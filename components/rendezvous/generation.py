@@ -30,6 +30,7 @@ from components.rendezvous.messages import (
 from components.rendezvous.network import Node, interface_of
 from components.rendezvous.signing import Key, SignedStore, Written
 from components.rendezvous.transport import BackendStore, Transport
+from trainer.distributed import nccl_settings
 from trainer.run.folder import DamagedRecord, RunFolder
 from trainer.storage import StorageError
 
@@ -96,7 +97,11 @@ class Generation:
         if (address := self.own_address()) != self.context.reported_address:
             self.context.reported_address = address
             where = f"{address} ({interface})" if (interface := interface_of(address)) else address
-            self.context.report("address", f"{self.context.node} uses {where} for the group")
+            chosen = nccl_settings.setting("NCCL_SOCKET_IFNAME")
+            but = (
+                f", but NCCL_SOCKET_IFNAME is {chosen}" if chosen and chosen.lstrip("=") != interface else ""
+            )
+            self.context.report("address", f"{self.context.node} uses {where} for the group{but}")
 
     def propose(self, verdict: Verdict) -> None:
         """Ends the generation through its store. So a member that is cut off cannot end it for the rest."""

@@ -46,6 +46,8 @@ class BackendStore(Store):
     Their C++ does not keep a Python object alive, so whoever hands this over must.
     """
 
+    timeout: timedelta
+
     def __init__(self, connect: Callable[[], SignedStore], prefix: str) -> None:
         super().__init__()
         self.set_timeout(_FOREVER)
@@ -70,9 +72,9 @@ class BackendStore(Store):
             self._awaited[key] = self.signed.get(self._name(key), timeout or self.timeout)
 
     def get(self, key: str) -> bytes:
-        return base64.b64decode(
-            self._awaited.pop(key, None) or self.signed.get(self._name(key), self.timeout)
-        )
+        if key not in self._awaited:
+            self.wait([key])
+        return base64.b64decode(self._awaited.pop(key))
 
     def add(self, key: str, value: int) -> int:
         """The store's own counters cannot be signed. Callers at the same moment may get the same total."""

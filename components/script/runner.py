@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from components.lifecycle import budget
 from components.preparation import Prepared
+from components.preparation.node import restore_files
 from components.script.diagnosis import follows_from_a_lost_peer
 from components.script.status import ScriptStatus
 from components.script.torchrun import Ended, Place, Torchrun
@@ -55,6 +56,7 @@ class ScriptRunner:
 
     def _try_once(self) -> int:
         """Runs torchrun until it exits. Returns the run's crashes so far, if this was one."""
+        restore_files()
         torchrun = Torchrun(self._ready, self._name, self._nodes_on_host, self._restarts, self._log)
         started, told, crashes = time.monotonic(), False, 0
         echoes: list[Ended] = []

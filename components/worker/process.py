@@ -5,11 +5,11 @@ import multiprocessing
 import os
 import signal
 import sys
-import threading
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NoReturn
 
+from components.lifecycle import lifeline
 from components.worker import drill_notes
 from components.worker.assignment import Assignment
 from components.worker.training import Worker
@@ -21,8 +21,10 @@ from trainer.storage import open_storage
 from trainer.storage.publisher import Publisher
 
 
-def main(assignment: Assignment, status: WorkerStatus, output: Connection, report: Connection) -> NoReturn:
-    _become_worker(output, report)
+def main(
+    assignment: Assignment, status: WorkerStatus, output: Connection, report: Connection, agent: Connection
+) -> NoReturn:
+    _become_worker(output, report, agent)
     run = RunFolder(open_storage(assignment.run_url))
     publisher = Publisher(run.storage)
     try:
@@ -32,9 +34,13 @@ def main(assignment: Assignment, status: WorkerStatus, output: Connection, repor
             code = Worker(
                 Submission(run, assignment.submitted), assignment, status, publisher, observer
             ).run()
+        status.returned = True
     except BaseException as error:
+        failure = describe_failure(error, status)
+        if isinstance(error, SystemExit):
+            failure = failure.replace(message=f"{failure.message} (the task exited before the run was over)")
         with open(report.fileno(), "wb", closefd=False) as stream:
-            stream.write(describe_failure(error, status).encode())
+            stream.write(failure.encode())
         code = 1
     publisher.close(patience=2.0)
     sys.stdout.flush()
@@ -42,20 +48,13 @@ def main(assignment: Assignment, status: WorkerStatus, output: Connection, repor
     os._exit(code)  # An orderly exit would wait for the collectives of dropped groups.
 
 
-def _become_worker(output: Connection, report: Connection) -> None:
+def _become_worker(output: Connection, report: Connection, agent: Connection) -> None:
     # A group of its own, so that its loader processes, and the sockets they hold, end with it.
     os.setpgid(0, 0)
+    lifeline.hold_in_kernel(agent.fileno())
     for stream in (sys.stdout, sys.stderr):
         os.dup2(output.fileno(), stream.fileno())
     faulthandler.enable(report.fileno(), all_threads=False)
     faulthandler.register(signal.SIGUSR2, report.fileno(), all_threads=False)
     # A task's own processes should start as they would in a script.
     multiprocessing.set_start_method(None, force=True)
-
-    def end_with_agent() -> None:
-        agent = multiprocessing.parent_process()
-        assert agent
-        agent.join()
-        os.killpg(0, signal.SIGKILL)
-
-    threading.Thread(target=end_with_agent, name="lifeline", daemon=True).start()

@@ -92,7 +92,7 @@ class Faults:
         self._for_a_while(self._cluster.network.cuts, ({worker.node.name}, {other}))
 
     def intruder(self, worker):
-        """Without the key, it spoils every entry of every store, also with what it has seen in any of them."""
+        """It has no key, and spoils every entry of every store, also with what it has seen in others."""
         servers = self._cluster.network.servers.values()
         seen = [value for server in servers for value in server.values.values()]
         for server in servers:

@@ -24,6 +24,7 @@ class WorkerStatus(ctypes.Structure):
         ("step", ctypes.c_int64),
         ("stop", ctypes.c_int64),
         ("has_state", ctypes.c_bool),
+        ("returned", ctypes.c_bool),
         ("counters", SharedCounters),
     )
     beat: int
@@ -36,6 +37,8 @@ class WorkerStatus(ctypes.Structure):
     """The step in flight."""
     stop: int
     has_state: bool
+    returned: bool
+    """Whether its exit code is the worker's own, and not one that the task has exited with."""
     counters: SharedCounters
 
     def expect(self, seconds: float) -> None:

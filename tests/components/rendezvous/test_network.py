@@ -12,12 +12,18 @@ from launcher.runs import submitting
 from launcher.schedulers.local.scheduler import LocalScheduler
 from launcher.spec.model import load_spec
 from trainer.errors import ConfigError
+from trainer.reporting.metrics.endpoint import open_endpoints
+from trainer.run.journal import Follower
 
 NODES = (1, 2, 3)
 
 
 def ip(namespace, *commands):
     subprocess.run(["ip", "-n", namespace, "-batch", "-"], input="\n".join(commands), text=True, check=True)
+
+
+def logged(run):
+    return str(list(Follower(run.folder.storage, "logs").read()))
 
 
 @pytest.fixture
@@ -85,6 +91,16 @@ def test_a_cut_link_is_named_and_healed_and_the_weights_are_the_same(lan, make_r
     scheduler = InNamespaces(lan, run.environment())
     submitting.submit(load_spec(run.path), run.path.parent, "namespaces", scheduler, attached=False)
     everyone = run.wait_for_workers(3)
+
+    # What each node says, and where it is scraped, is not the interface that comes first.
+    def addresses():
+        return [endpoint.address for endpoint in open_endpoints(run.folder.latest_submission())]
+
+    run.wait_for(lambda: addresses() == [f"10.62.0.{node}" for node in NODES], "the metrics' addresses")
+    for node in NODES:
+        for words in (f"uses 10.62.0.{node} (eth0) for the group", f"Metrics are at http://10.62.0.{node}:"):
+            run.wait_for(lambda words=words: words in logged(run), words)
+    assert "10.61." not in logged(run)
 
     def coordinator():
         return int(run.coordinating_node()[1])
