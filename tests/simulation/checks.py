@@ -27,8 +27,8 @@ class Checks:
         self._objects, self._workers = objects, workers
         self._places = {}
         """The worker of each generation and rank."""
-        self._least_step = {}
-        """For each worker, where its next group must start at the earliest."""
+        self._at_roster = {}
+        """For each worker, the furthest step of its next group's members, and the checkpoints back then."""
         self._latest_generation = 0
         self._finished_late = set()
         self._manifests = {}
@@ -37,19 +37,15 @@ class Checks:
 
     def roster(self, value):
         workers = [self._workers[member.id] for member in Roster.model_validate_json(value).members]
-        newest = max(
-            [
-                0,
-                *(worker.step for worker in workers),
-                *(found.step for found in self._present() - self._stale),
-            ]
-        )
-        self._least_step |= dict.fromkeys(workers, newest)
+        known = max(worker.step for worker in workers), self._present() - self._stale
+        self._at_roster |= dict.fromkeys(workers, known)
 
     def joined(self, worker, group, step):
         seated = self._places.setdefault((group.generation, group.rank), worker)
         require(seated is worker, ONE_GROUP, f"generation {group.generation} has two ranks {group.rank}")
-        least = self._least_step[worker]
+        furthest, saved = self._at_roster[worker]
+        # A coordinator that was frozen may close its roster after later groups have saved. It is fenced.
+        least = max([furthest, *(found.step for found in saved if found.generation < group.generation)])
         require(step >= least, NEWEST_WINS, f"generation {group.generation} starts at {step}, before {least}")
         self.stepped(worker, step)
 
