@@ -47,7 +47,8 @@ def logs_command(run: str, following: bool) -> None:
     """Prints the output of all nodes, over all submissions."""
     submission = find_submission(run)
     logs = Follower(submission.run.storage, "logs")
-    print_lines(None, [display.log_line(row) for row in logs.read_by_time()])
+    for rows in logs.batches_by_time():
+        print_lines(None, [display.log_line(row) for row in rows])
     if following and submission.outcome() is None:
         follow(submission, find_scheduler(submission.record.scheduler), logs, print_lines)
     if not submission.run.storage.list(f"logs/{submission.number:06d}") and (handle := submission.handle()):

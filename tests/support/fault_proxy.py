@@ -51,6 +51,8 @@ class Fault(StrEnum):
     """Passes bodies at `bytes_per_second`, over all connections together."""
     IGNORE_CONDITIONS = auto()
     """Drops `If-None-Match` from writes."""
+    REJECT_CHECKSUMS = auto()
+    """Answers 501 to a request with a header of the newer checksums, and passes the others."""
     LOSE_ANSWER = auto()
     """Lets the store act, then resets the connection."""
 
@@ -203,6 +205,13 @@ class _Relay(BaseHTTPRequestHandler):
         if self.fault is Fault.STALL:
             self.rule.lifted.wait()
             raise ConnectionResetError
+        if self.fault is Fault.REJECT_CHECKSUMS and any(
+            name.lower().startswith(("x-amz-checksum-", "x-amz-sdk-checksum-", "x-amz-trailer"))
+            for name in self.headers
+        ):
+            self.rfile.read(length)
+            self._refuse(501, "NotImplemented")
+            return
         if self.fault in _REFUSALS:
             self.rfile.read(length)
             self._refuse(*_REFUSALS[self.fault])

@@ -1,11 +1,18 @@
 """Telling secrets from settings by their looks, so that none is stored or printed."""
 
+import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from urllib.parse import quote, unquote
 
-_SHORTEST_SECRET = 8
-"""Masking shorter values, such as `true`, would garble ordinary text."""
+_SHORTEST_SECRET = 4
+_SHORTEST_INSIDE_WORDS = 6
+"""A shorter secret is masked only where it stands alone, or `test` would garble `latest`."""
+_SHORTEST_IN_DOUBT = 8
+"""For a name such as `SORT_KEY`, whose value may well be an ordinary word."""
+_SETTING = re.compile(r"true|false|none|null|auto|default|(en|dis)abled|required|[\d.]{1,5}", re.IGNORECASE)
+_LOGIN = re.compile(r"://(?:[^/\s:@]*:)?([^\s@]+)@")
 _PASSWORD_IN_URL = re.compile(r"://[^/\s:@]*:(?!\d+/)(?:(?!://)[^\s@])+@|https?://[^/\s:@]{20,}@")
 _SECRET_WORD = re.compile(r"(secrets?|password|passwd|passphrase|apikey)(_|$)")
 _KEY = re.compile(r"(^|_)(api|access|private|account|license)_key(_id)?$")
@@ -50,13 +57,44 @@ def _words(name: str) -> str:
 
 
 def secret_masker() -> Callable[[str], str]:
-    """Hides the secrets that are in the environment now."""
-    found = (value for name, value in os.environ.items() if is_secret_variable(name, value))
-    secrets = [value for value in found if len(value) >= _SHORTEST_SECRET]
+    """Hides the secrets that are in the environment now, also in a text that holds only a line of one."""
+    forms = {
+        form
+        for name, value in os.environ.items()
+        if is_secret_variable(name, value)
+        for part in _telling_parts(name, value.strip())
+        for form in _printed_forms(part)
+    }
+    longest_first = sorted(forms, key=lambda form: (-len(form), form))
 
     def masked(text: str) -> str:
-        for secret in secrets:
-            text = text.replace(secret, "***")
+        for form in longest_first:
+            if len(form) >= _SHORTEST_INSIDE_WORDS:
+                text = text.replace(form, "***")
+            elif form in text:
+                text = re.sub(rf"(?<![^\W_]){re.escape(form)}(?![^\W_])", "***", text)
         return text
 
     return masked
+
+
+def _telling_parts(name: str, value: str) -> Iterator[str]:
+    # A key inside JSON has its line breaks escaped, and is printed with real ones once it is parsed.
+    lines = [line.strip() for line in re.split(r"[\r\n]|\\[rn]", value)]
+    logins = _LOGIN.findall(value) if has_credentials(value) else []
+    certain = len(lines) > 1 or logins or is_secret_argument(name, value)
+    shortest = (
+        _SHORTEST_SECRET if certain or re.search(r"(pass|pwd|token)$", name.lower()) else _SHORTEST_IN_DOUBT
+    )
+    for part in (value, *lines, *logins, *map(unquote, logins)):
+        if len(part) >= shortest and not _SETTING.fullmatch(part):
+            yield part
+
+
+def _printed_forms(text: str) -> set[str]:
+    """As it is, and inside a repr, JSON or a URL."""
+    raw = os.fsencode(text)
+    quoted = (repr(text), repr(raw)[1:], json.dumps(text), json.dumps(text, ensure_ascii=False))
+    # A repr escapes an apostrophe only if the whole string has both kinds of quote.
+    among_quotes = repr(f'"{text}')[2:-1]
+    return {text, among_quotes, quote(raw), quote(raw, safe=""), *(form[1:-1] for form in quoted)}

@@ -3,29 +3,37 @@
 Each writer has a folder of numbered segments, and rewrites its newest one until that is full.
 """
 
+import heapq
+import itertools
 import json
 import math
 import threading
 import time
 import uuid
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+from trainer.config.credentials import secret_masker
 from trainer.storage import MissingObject, Storage
 from trainer.storage.publisher import Publisher
 
 Row = dict[str, Any]
 SEGMENT_BYTES = 64 * 1024
+BATCH_BYTES = 2**20
 
 
 class Journal:
+    """Keeps every row until it is written."""
+
     def __init__(self, publisher: Publisher, folder: str) -> None:
         self._publisher = publisher
         self._folder = folder
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._segment, self._size = 0, 0
         self._lines: list[bytes] = []
         self._appended, self._written = 0, 0
+        self._bytes_appended, self._bytes_written = 0, 0
 
     @property
     def unwritten(self) -> int:
@@ -36,15 +44,68 @@ class Journal:
         with self._lock:
             if self._size >= SEGMENT_BYTES:
                 self._segment, self._size, self._lines = self._segment + 1, 0, []
-            self._lines.append(line)
-            self._size += len(line)
-            self._appended += 1
-            lines, appended = self._lines, self._appended
-            self._publisher.publish(
-                f"{self._folder}/{self._segment:06d}.jsonl",
-                lambda: b"".join(lines),
-                lambda: setattr(self, "_written", appended),
-            )
+            self._add(line)
+            self._publish()
+
+    def _add(self, line: bytes) -> None:
+        self._lines.append(line)
+        self._size += len(line)
+        self._appended += 1
+        self._bytes_appended += len(line)
+
+    def _publish(self) -> None:
+        lines, reached = self._lines, (self._appended, self._bytes_appended)
+
+        def done() -> None:
+            self._written, self._bytes_written = reached
+
+        key = f"{self._folder}/{self._segment:06d}.jsonl"
+        self._publisher.publish(key, lambda: self._content(lines), done)
+
+    def _content(self, lines: list[bytes]) -> bytes:
+        return b"".join(lines)
+
+
+class BoundedJournal(Journal):
+    """Drops rows once `limit` bytes wait for the store, until those are written.
+
+    The row that `gap` makes of their number takes their place. The newest rows are kept, since they tell how
+    a process ended.
+    """
+
+    def __init__(self, publisher: Publisher, folder: str, limit: int, gap: Callable[[int, Row], Row]) -> None:
+        """`gap` also gets the last row that was dropped."""
+        super().__init__(publisher, folder)
+        self._limit, self._gap = limit, gap
+        self._newest: deque[bytes] = deque()
+        self._newest_size, self._dropped, self._last_dropped = 0, 0, b""
+
+    def append(self, row: Row) -> None:
+        with self._lock:
+            if not self._newest and self._backlog < self._limit:
+                return super().append(row)
+            self._publish()  # That write closes the gap, even if no further row comes.
+            self._newest.append(line := encode_row(row))
+            self._newest_size += len(line)
+            while self._newest_size > SEGMENT_BYTES and len(self._newest) > 1:
+                self._last_dropped = self._newest.popleft()
+                self._newest_size -= len(self._last_dropped)
+                self._dropped += 1
+        return None
+
+    @property
+    def _backlog(self) -> int:
+        return self._bytes_appended - self._bytes_written
+
+    def _content(self, lines: list[bytes]) -> bytes:
+        with self._lock:
+            if lines is self._lines and self._backlog <= self._size:  # All earlier segments are written.
+                if self._dropped:
+                    self._add(encode_row(self._gap(self._dropped, json.loads(self._last_dropped))))
+                while self._newest:
+                    self._add(self._newest.popleft())
+                self._newest_size = self._dropped = 0
+            return b"".join(lines)
 
 
 class EventLog:
@@ -52,15 +113,31 @@ class EventLog:
 
     def __init__(self, publisher: Publisher) -> None:
         self._journal = Journal(publisher, f"events/{uuid.uuid4().hex}")
+        self._masked = secret_masker()
 
     def record(self, kind: str, message: str, *, quiet: bool = False, **details: Any) -> None:
-        self._journal.append({"time": time.time(), "kind": kind, "message": message, **details})
+        told = self._without_secrets({"message": message, **details})
+        self._journal.append({"time": time.time(), "kind": kind, **told})
         if not quiet:
-            print(message, flush=True)
+            print(told["message"], flush=True)
+
+    def _without_secrets(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self._without_secrets(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._without_secrets(item) for item in value]
+        return self._masked(value) if isinstance(value, str) else value
+
+
+class _Found(NamedTuple):
+    row: Row
+    key: str
+    start: int
+    end: int
 
 
 class Follower:
-    """Reads a stream, and on each later call only what is new in it."""
+    """Reads a stream, and on each later call only what is new in it. An error of the store loses no row."""
 
     def __init__(self, storage: Storage, folder: str) -> None:
         self._storage = storage
@@ -69,19 +146,47 @@ class Follower:
 
     def read(self, wanted: Callable[[str], bool] = lambda key: True) -> Iterator[Row]:
         """New rows, writer by writer."""
-        for entry in self._storage.list(self._folder):
-            seen = self._seen.get(entry.key, 0)
-            if entry.size <= seen or not wanted(entry.key):
-                continue
-            try:
-                data = self._storage.read(entry.key)
-            except MissingObject:
-                continue
-            self._seen[entry.key] = max(seen, len(data))
-            yield from _decode_rows(data[seen:].splitlines())
+        for found in self._new_rows(filter(wanted, self._grown_segments())):
+            self._seen[found.key] = found.end
+            yield found.row
 
     def read_by_time(self) -> list[Row]:
-        return sorted(self.read(), key=lambda row: row["time"])
+        return sorted(next(self.batches_by_time(math.inf), []), key=lambda row: row["time"])
+
+    def batches_by_time(self, batch_bytes: float = BATCH_BYTES) -> Iterator[list[Row]]:
+        """For a stream of any length: it holds one batch, and one segment of each writer."""
+        writers = itertools.groupby(self._grown_segments(), lambda key: key.rpartition("/")[0])
+        streams = [self._new_rows(list(keys)) for _, keys in writers]
+        merged = heapq.merge(*streams, key=lambda found: found.row["time"])
+        while True:
+            rows, reached, size = [], {}, 0
+            while size < batch_bytes and (found := next(merged, None)):
+                rows.append(found.row)
+                reached[found.key] = found.end
+                size += found.end - found.start
+            if not rows:
+                return
+            self._seen |= reached
+            yield rows
+
+    def _grown_segments(self) -> list[str]:
+        entries = self._storage.list(self._folder)
+        return [entry.key for entry in entries if entry.size > self._seen.get(entry.key, 0)]
+
+    def _new_rows(self, keys: Iterable[str]) -> Iterator[_Found]:
+        for key in keys:
+            end = self._seen.get(key, 0)
+            try:
+                lines = self._storage.read(key)[end:].splitlines(keepends=True)
+            except MissingObject:
+                continue
+            for line in lines:
+                start, end = end, end + len(line)
+                try:
+                    row = json.loads(line)
+                except ValueError:
+                    continue  # Segments are written without fsync, so a power cut may tear the last one.
+                yield _Found(row, key, start, end)
 
 
 def read_events(storage: Storage) -> list[Row]:
@@ -125,11 +230,3 @@ def finite_or_none(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: finite_or_none(item) for key, item in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _decode_rows(lines: Iterable[bytes]) -> Iterator[Row]:
-    for line in lines:
-        try:
-            yield json.loads(line)
-        except ValueError:
-            continue  # Segments are written without fsync, so a power cut may tear the last one.

@@ -74,7 +74,7 @@ def follow(run: RunFolder, name: str) -> None:
     def await_the_end() -> None:
         os.read(sys.stdin.fileno(), 1)
         finishing.set()
-        time.sleep(SECONDS_TO_FINISH)
+        time.sleep(2 * SECONDS_TO_FINISH)
         os._exit(1)  # Its worker may be dead, and then nobody else would end a client that hangs.
 
     threading.Thread(target=await_the_end, daemon=True).start()

@@ -2,14 +2,17 @@
 
 import contextlib
 import os
+import shlex
 import subprocess
+import threading
 import time
 
 from trainer.process.shadowing import PYTHON
 from trainer.run.folder import Submission
 from trainer.run.journal import EventLog
 
-SECONDS_TO_FINISH = 30.0
+SECONDS_TO_FINISH = 10.0
+"""The run's outcome waits this long for a sink that is stuck."""
 
 
 class Sinks:
@@ -38,8 +41,14 @@ class Sinks:
             # A line, since loader processes hold the pipe open too.
             with contextlib.suppress(OSError), process.stdin:
                 process.stdin.write(b"\n")
-        for process in running.values():
-            with contextlib.suppress(subprocess.TimeoutExpired):
+        for name, process in running.items():
+            try:
                 process.wait(max(0.0, deadline - time.monotonic()))
-            process.kill()
-            process.wait()
+            except subprocess.TimeoutExpired:
+                process.kill()
+                # Not even SIGKILL ends a process that waits for a dead mount.
+                threading.Thread(target=process.wait, daemon=True).start()
+                if patience:
+                    command = shlex.join(["python", "-m", "trainer.sinks", self._submission.run.url, name])
+                    message = f"{name} did not finish within {patience:g} s. To copy the rest, run: {command}"
+                    self._events.record("sink-error", message)

@@ -1,8 +1,10 @@
 import json
+from urllib.parse import quote
 
 import pytest
 
 from tests.support.spec_files import SMALLEST, refusal, spec_file
+from trainer.config.credentials import secret_masker
 from trainer.config.reading.reader import read_config
 
 SECRET = "hunter2"
@@ -54,3 +56,39 @@ def test_a_models_own_tokens_and_keys_are_ordinary_arguments(tmp_path):
         "hf_token": None,
     }
     assert read_config(spec_file(tmp_path, f"{SMALLEST}args: {json.dumps(args)}")).args == args
+
+
+KEY = "-----BEGIN KEY-----\r\nMIIEvQIBADANBgkq\r\nZw==\r\n-----END KEY-----\r\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "telling"),
+    [
+        ("PRIVATE_KEY", KEY, ["MIIE", "Zw=="]),
+        ("HF_TOKEN", "hf_0123456789\n", ["0123"]),
+        ("DB_PASSWORD", SECRET, [SECRET]),
+        ("DB_PASS", "1234567", ["1234"]),
+        ("PASSWORD", "first'é\\\"second", ["first", "second"]),
+    ],
+    ids=["lines", "newline", "short", "digits", "escapes"],
+)
+def test_a_secret_is_masked_however_it_is_printed(monkeypatch, name, value, telling):
+    monkeypatch.setenv(name, value)
+    masked = secret_masker()
+    for show in (str, str.strip, repr, json.dumps, quote, lambda text: repr(text.encode())):
+        shown = "\n".join(map(masked, f"got {show(value)}.".split("\n")))
+        assert "***" in shown and not any(part in shown for part in telling), shown
+
+
+def test_the_parts_of_a_secret_are_masked_once_a_program_has_taken_it_apart(monkeypatch):
+    monkeypatch.setenv("DATABASE", "postgres://me:p%40ssw0rd@db/x")
+    monkeypatch.setenv("ACCOUNT_KEY", json.dumps({"private_key": KEY}, indent=2))
+    assert secret_masker()("{me:p@ssw0rd} MIIEvQIBADANBgkq") == "{me:***} ***"
+
+
+def test_ordinary_values_under_secret_names_garble_no_text(monkeypatch):
+    settings = {"USE_AUTH": "true", "SHOW_PASSWORD": "False", "HAS_SECRET": "1", "MAX_TOKEN": "4096"}
+    for name, value in (settings | {"LABEL_KEY": "labels", "PASSWORD": "test", "NO_TOKEN": " \n"}).items():
+        monkeypatch.setenv(name, value)
+    text = "true False: step 1 of 4096, with the latest labels"
+    assert secret_masker()(f"{text} and password=test") == f"{text} and password=***"

@@ -4,6 +4,7 @@ import json
 import struct
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -136,3 +137,17 @@ def test_a_sink_that_fails_is_reported_and_training_goes_on(make_run):
     assert run.fit().state == "succeeded"
     (event,) = run.events("sink-error")
     assert event["message"].startswith("Training goes on without tensorboard: ")
+
+
+@pytest.mark.long
+def test_a_sink_that_is_stuck_delays_the_outcome_only_briefly_and_is_reported(
+    make_run, tmp_path, monkeypatch
+):
+    stuck = tmp_path / "stuck"
+    (tmp_path / "tensorboard.py").write_text(f"import time; open({str(stuck)!r}, 'w'); time.sleep(3600)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    run = make_run(steps=5, metrics={"port": 0}, logging={"tensorboard": True})
+    assert run.fit().state == "succeeded"
+    assert stuck.exists() and time.time() - run.events("succeeded")[0]["time"] < 20
+    (event,) = run.events("sink-error")
+    assert f"python -m trainer.sinks {run.folder.url} tensorboard" in event["message"]

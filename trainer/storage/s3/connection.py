@@ -126,7 +126,7 @@ class Connection:
             s3={"payload_signing_enabled": False},
         )
         client = session.client("s3", endpoint_url=self._settings.endpoint, config=config)
-        client.meta.events.register("before-call.s3.DeleteObjects", _add_content_md5)
+        client.meta.events.register("before-call.s3.DeleteObjects", _use_content_md5)
         client.meta.events.register("before-sign.s3.PutObject", _skip_continue_when_small)
         self.endpoint = without_login(client.meta.endpoint_url)
         return client
@@ -145,8 +145,10 @@ def content_md5(data: bytes | memoryview) -> str:
     return base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
 
 
-def _add_content_md5(params: dict[str, Any], **_: object) -> None:
-    # botocore sends a CRC with a batched delete, and many compatible stores insist on the older MD5.
+def _use_content_md5(params: dict[str, Any], **_: object) -> None:
+    # botocore would send a CRC with a batched delete. Many compatible stores insist on the older MD5, and
+    # some reject the CRC's headers.
+    params["context"].pop("checksum", None)
     params["headers"]["Content-MD5"] = content_md5(params["body"])
 
 

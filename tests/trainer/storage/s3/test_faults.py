@@ -164,3 +164,14 @@ def test_a_restart_and_rotated_credentials_need_no_reopening(own_minio, monkeypa
     bucket.environment(tmp_path / "credentials")
     storage.write("large", LARGE)
     assert storage.read("key") == b"before"
+
+
+def test_a_store_that_rejects_the_newer_checksums_works(storage, fault_proxy):
+    with fault_proxy.injecting(Fault.REJECT_CHECKSUMS):
+        check_storage(storage)
+        storage.write("large", LARGE)
+        storage.write("small", b"x")
+        assert read_large(storage) == LARGE
+        storage.delete(["large", "small"])
+        assert storage.list() == []
+    assert any(method == "POST" and path.endswith("?delete") for method, path in fault_proxy.requests)
