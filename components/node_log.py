@@ -21,7 +21,7 @@ _SECONDS_AT_EXIT = 2.0
 
 
 class NodeLog:
-    """`write` never waits for either destination, since a worker's prints and the agent's loop wait for it."""
+    """`write` waits for neither destination, since a worker's prints and the agent's loop wait for it."""
 
     def __init__(
         self, publisher: Publisher, submission: int, node_id: str, echo: TextIO | None = None

@@ -14,9 +14,14 @@ rules:
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
     verbs: [create]
+  # `patch` labels the pod of a node that is set aside, so that its replacement avoids that machine.
+  # Runs work without it.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, patch]
   # To say why nodes are not running.
   - apiGroups: [""]
-    resources: [pods, events]
+    resources: [events]
     verbs: [list]
   - apiGroups: [""]
     resources: [pods/log]

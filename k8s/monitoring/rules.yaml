@@ -41,6 +41,16 @@ groups:
           summary: "{{ $labels.run }} has lost workers three times or more in 15 minutes"
           description: "`launcher report` lists each failure with its cause."
 
+      - alert: TrainingNodeSetAside
+        # It outlasts a node that the scheduler has released, and ends once the node is back in service.
+        expr: |
+          max by (run, node, fault) (last_over_time(trainer_node_set_aside[30m]))
+          unless on (run, node) (trainer_node_start_time_seconds unless on (run, node) trainer_node_set_aside)
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.run }} has set {{ $labels.node }} aside for the fault `{{ $labels.fault }}`"
+          description: "`launcher status` says why. Have its machine checked."
+
       - record: run_worker:trainer_micro_batch_seconds:mean5m
         expr: |
           sum by (run, worker) (rate(trainer_worker_seconds_total{phase=~"data|compute"}[5m]))
@@ -54,8 +64,10 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.worker }} holds {{ $labels.run }} back"
-          description: 'It takes {{ $value | printf "%.1f" }} times as long per micro-batch as the median worker.'
+          summary: "{{ $labels.worker }} is slower than the other workers of {{ $labels.run }}"
+          description: >-
+            It takes {{ $value | printf "%.1f" }} times as long per micro-batch as the median worker.
+            Unless train.balance gives it less work, the others wait for it.
 
       # Per second outside validation, so that a long one is no drop.
       - record: run:trainer_samples:training_rate5m

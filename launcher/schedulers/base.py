@@ -90,3 +90,10 @@ class Scheduler(ABC):
     def logs(self, submission: Submission, handle: dict[str, Any]) -> Iterable[str]:
         """The scheduler's own output, for a job whose agents never got to write to the run's folder."""
         return ()
+
+    def replace_bad_nodes(self, submission: Submission, handle: dict[str, Any]) -> Iterable[str]:
+        """For a job that cannot replace the nodes that are set aside by itself. Returns news for the user.
+
+        A command that follows the live run calls it at every poll. It raises nothing but `StorageError`.
+        """
+        return ()

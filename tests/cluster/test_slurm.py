@@ -7,7 +7,9 @@ from launcher.testing import SchedulerConformance
 from launcher.testing.site import undisturbed_weights
 from tests.cluster.testbeds import slurm_cluster
 from tests.support.runs import wait_until
+from trainer.run.folder import RunFolder
 from trainer.run.journal import read_events
+from trainer.run.records import BadNode
 from trainer.storage import open_storage
 
 pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("hosts"), pytest.mark.timeout(1800)]
@@ -122,6 +124,58 @@ def test_a_job_that_may_not_shrink_says_so_and_takes_its_idle_node_back(slurm, s
     site.launcher("scale", site.spec, 2)
     wait_until(lambda: len(agents()) == 2, "the idle node to be used again")
     assert slurm.jobs() == before
+
+
+@pytest.mark.long
+def test_nodes_that_are_set_aside_are_released_replaced_and_excluded(slurm, site):
+    def set_aside(machine):
+        submission.set_aside(BadNode(node=machine, host="alias", machine=machine, fault="audit", message=""))
+
+    def excluded_by_successors():
+        rows = [
+            row.split("|") for row in slurm.run("squeue", "-h", "-t", "PD", "-o", "%A|%E|%x").splitlines()
+        ]
+        return {
+            int(job): slurm.run("scontrol", "show", "hostnames", hosts).split() if hosts else []
+            for job, dependency, hosts in rows
+            if dependency.startswith("afterany")
+        }
+
+    # The agents need not get as far as training.
+    site.write_spec(nodes="1-2", setup=['echo "runs on $LAUNCHER_MACHINE."; sleep 600'])
+    site.submit()
+    submission = RunFolder(open_storage(site.status()["url"])).latest_submission()
+    wait_until(lambda: site.logs().count("runs on n") >= 2, "two agents")
+    (successor,) = wait_until(excluded_by_successors, "a successor")
+    ((first, (batch_host, other)),) = slurm.jobs().items()
+    (spare,) = {"n1", "n2", "n3"} - {batch_host, other}
+    assert f"[{other}] runs on {other}." in site.logs()
+
+    set_aside(other)
+    wait_until(lambda: sorted(slurm.jobs().values()) == sorted([[batch_host], [spare]]), "a replacement")
+    assert excluded_by_successors() == {successor: [other]}
+
+    # A job with no other node ends, and the one that takes over avoids both.
+    set_aside(batch_host)
+    wait_until(lambda: first not in slurm.jobs("RUNNING,COMPLETING"), "the first job to end")
+    both = sorted([batch_host, other])
+    wait_until(lambda: both in excluded_by_successors().values(), "a new successor")
+    assert {host for hosts in slurm.jobs().values() for host in hosts} == {spare}
+    assert all(f"counts {host} as missing" in site.logs() for host in both)
+    assert site.status()["state"] == "pending"
+
+
+@pytest.mark.long
+def test_a_batch_host_that_is_set_aside_stays_with_its_job_and_is_replaced(slurm, site):
+    site.write_spec(nodes="1-2", setup=["sleep 600"])
+    site.submit()
+    submission = RunFolder(open_storage(site.status()["url"])).latest_submission()
+    wait_until(lambda: slurm.jobs("PENDING") and slurm.jobs(), "a job and its successor")
+    ((first, hosts),) = slurm.jobs().items()
+    submission.set_aside(BadNode(node="a", host="a", machine=hosts[0], fault="slow", message=""))
+    wait_until(lambda: len(slurm.jobs()) == 2, "a replacement")
+    wait_until(lambda: "stays allocated" in site.logs(), "word of the batch host")
+    assert slurm.jobs()[first] == hosts
 
 
 def test_a_preempted_run_comes_back_and_one_ended_with_scancel_does_not(slurm, site):

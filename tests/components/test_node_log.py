@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 import tracemalloc
+from pathlib import Path
 
 import pytest
 
@@ -21,7 +22,7 @@ def test_with_the_store_away_a_log_is_bounded_and_counts_its_gap_and_history_is_
     (obstacle := tmp_path / "logs").write_text("a file in the folder's place")
     publisher = Publisher(storage := open_storage(str(tmp_path)))
     lines = [f"{number} {'x' * 4000}" for number in range(2000)]
-    with open(os.devnull, "w") as echo:
+    with Path(os.devnull).open("w") as echo:
         log, history = NodeLog(publisher, 1, "a", echo), Journal(publisher, "history/1")
         tracemalloc.start()
         try:
@@ -52,7 +53,7 @@ def test_an_output_that_nobody_reads_holds_up_nothing_and_later_counts_its_gap(t
     monkeypatch.setattr(node_log, "BACKLOG_BYTES", 2**16)
     reader, writer = os.pipe()
     publisher = Publisher(open_storage(str(tmp_path)))
-    with open(reader) as output, open(writer, "w") as echo:
+    with os.fdopen(reader) as output, os.fdopen(writer, "w") as echo:
         log = NodeLog(publisher, 1, "a", echo)
         for number in range(1000):
             log.write("node0", f"{'x' * 1000} {number}")
@@ -136,5 +137,4 @@ def test_logs_prints_100_mb_in_little_memory(tmp_path):
         assert sum(1 for _ in process.stdout) == count
         peak_kib = int(process.stderr.read())
         assert process.wait(PATIENCE) == 0
-    print(peak_kib)
     assert peak_kib < 100 * 1024

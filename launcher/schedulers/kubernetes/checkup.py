@@ -12,7 +12,7 @@ RIGHTS = {
     "jobs": ("create", "get", "patch", "delete"),
     "secrets": ("create",),
     "networkpolicies": ("create",),
-    "pods": ("list",),
+    "pods": ("list", "patch"),
     "pods/log": ("get",),
     "events": ("list",),
 }
@@ -42,9 +42,11 @@ def check_access(api: Api) -> Iterator[Finding]:
         if not api.may(verb, resource)
     ]
     if lacking:
+        runs_work = lacking == ["patch pods"]
+        effect = ", so a node that is set aside would not be replaced" if runs_work else ""
         yield Finding(
-            "problem",
-            f"In the namespace {api.namespace} you may not {', '.join(lacking)}.",
+            "warning" if runs_work else "problem",
+            f"In the namespace {api.namespace} you may not {', '.join(lacking)}{effect}.",
             f"Have an administrator run `kubectl apply -n {api.namespace} -k k8s` in a checkout, and bind "
             "the Role elastic-launcher-submitter to you.",
         )

@@ -22,7 +22,7 @@ def diagnose(job: Manifest | None, pods: list[Manifest], latest_warning: LatestW
     newest = newest_pods(pods)
     stranded = _by_cause({index: _stranded(pod) for index, pod in newest.items()})
     if job is None or job["metadata"].get("deletionTimestamp"):
-        alive = job is not None or not all(map(_has_ended, pods))
+        alive = job is not None or not all(map(has_ended, pods))
         return JobState(alive, stranded or ("The Job is being deleted." if alive else "The Job was deleted."))
     if _condition(job, "Complete"):
         return JobState(alive=False)
@@ -53,13 +53,13 @@ def lost_indexes(job: Manifest, pods: list[Manifest]) -> set[int]:
 
 def newest_pods(pods: list[Manifest]) -> dict[int, Manifest]:
     """By node."""
-    by_age = sorted(pods, key=lambda pod: (pod["metadata"]["creationTimestamp"], not _has_ended(pod)))
+    by_age = sorted(pods, key=lambda pod: (pod["metadata"]["creationTimestamp"], not has_ended(pod)))
     return dict(sorted({int(pod["metadata"]["annotations"][_INDEX]): pod for pod in by_age}.items()))
 
 
 def _trouble(pod: Manifest, latest_warning: LatestWarning) -> str | None:
     status = pod["status"]
-    if _has_ended(pod):
+    if has_ended(pod):
         disruption = _condition(pod, "DisruptionTarget")
         return _words(disruption) if disruption else _crash(pod)
     if stranded := _stranded(pod):
@@ -78,7 +78,7 @@ def _trouble(pod: Manifest, latest_warning: LatestWarning) -> str | None:
 def _stranded(pod: Manifest) -> str | None:
     # The timestamp is when the grace period ends, not when it began.
     deadline, machine = pod["metadata"].get("deletionTimestamp"), pod.get("spec", {}).get("nodeName")
-    if not deadline or not machine or _has_ended(pod):
+    if not deadline or not machine or has_ended(pod):
         return None
     if time.time() < datetime.fromisoformat(deadline).timestamp() + _SECONDS_TO_CONFIRM:
         return None
@@ -122,7 +122,7 @@ def _by_cause(causes: dict[int, str | None]) -> str | None:
     return "; ".join(lines) or None
 
 
-def _has_ended(pod: Manifest) -> bool:
+def has_ended(pod: Manifest) -> bool:
     return pod["status"]["phase"] in ("Succeeded", "Failed")
 
 

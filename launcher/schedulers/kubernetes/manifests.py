@@ -15,6 +15,9 @@ from launcher.spec.sections.kubernetes import Volume
 Manifest = dict[str, Any]
 
 CONTAINER = "trainer"
+SET_ASIDE_LABEL = "elastic-launcher/set-aside"
+"""No further pod of the Job is placed on the machine of a pod that has it."""
+QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 NO_FAULT_EXIT_CODES = (exit_codes.LEFT, 143)
 """143 is a SIGTERM that came before the agent could handle it."""
 
@@ -24,6 +27,7 @@ _FEWEST_POD_RETRIES = 3
 # A mesh's proxy accepts connections on behalf of a dead peer, and holds up those whose server speaks first.
 _NO_MESH_LABELS = {"sidecar.istio.io/inject": "false", "istio.io/dataplane-mode": "none"}
 _NO_MESH_ANNOTATIONS = {"linkerd.io/inject": "disabled"}
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
 def job(launch: Launch) -> Manifest:
@@ -31,7 +35,7 @@ def job(launch: Launch) -> Manifest:
     metadata = _metadata(launch)
     metadata["annotations"] = spec.kubernetes.annotations | metadata["annotations"]
     if queue := spec.kubernetes.queue:
-        metadata["labels"]["kueue.x-k8s.io/queue-name"] = queue
+        metadata["labels"][QUEUE_LABEL] = queue
 
     def on_exit(action: str, *codes: int) -> Manifest:
         return {
@@ -114,9 +118,10 @@ def merged(base: Any, overlay: Any) -> Any:
     """Mappings merge by key, and null removes one. Lists of named entries merge by name. Others replace."""
     if isinstance(base, dict) and isinstance(overlay, dict):
         both = base | {key: merged(base.get(key), value) for key, value in overlay.items()}
-        # Replacing these would drop the run's own Secret, whose name no overlay can know.
-        if isinstance(base.get("envFrom"), list) and isinstance(overlay.get("envFrom"), list):
-            both["envFrom"] = base["envFrom"] + overlay["envFrom"]
+        # Replacing these would drop entries that hold the Job's name, which no overlay can know.
+        for key in ("envFrom", _REQUIRED):
+            if isinstance(base.get(key), list) and isinstance(overlay.get(key), list):
+                both[key] = base[key] + overlay[key]
         return {key: value for key, value in both.items() if value is not None}
     if _is_named_list(base) and _is_named_list(overlay):
         changes = {entry["name"]: entry for entry in overlay}
@@ -161,6 +166,9 @@ def _pod_template(launch: Launch) -> Manifest:
     if spec.resources.gpus_per_node:
         tolerations.append({"key": settings.gpu_resource, "operator": "Exists", "effect": "NoSchedule"})
     volumes = _volumes(spec)
+    # The template of a running Job cannot change, so it names bad machines by way of a label on their pods.
+    bad_pods = {containers.JOB_LABEL: containers.job_name(launch), SET_ASIDE_LABEL: "true"}
+    bad_machines = {"labelSelector": {"matchLabels": bad_pods}, "topologyKey": "kubernetes.io/hostname"}
     return {
         "metadata": {
             "labels": _labels(launch) | _NO_MESH_LABELS,
@@ -177,6 +185,7 @@ def _pod_template(launch: Launch) -> Manifest:
             imagePullSecrets=[{"name": name} for name in settings.pull_secrets],
             priorityClassName=settings.priority_class,
             nodeSelector=settings.node_selector,
+            affinity={"podAntiAffinity": {_REQUIRED: [bad_machines]}},
             tolerations=tolerations,
             securityContext={
                 "runAsNonRoot": True,
@@ -199,7 +208,10 @@ def _container(launch: Launch, mounts: list[Manifest]) -> Manifest:
         imagePullPolicy=spec.kubernetes.pull_policy,
         command=["python"],
         args=[*map(_literal, launch.agent_arguments()), "--name", "node$(JOB_COMPLETION_INDEX)"],
-        env=[{"name": name, "value": _literal(value)} for name, value in variables(spec)[0].items()],
+        env=[
+            *({"name": name, "value": _literal(value)} for name, value in variables(spec)[0].items()),
+            {"name": "LAUNCHER_MACHINE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
+        ],
         envFrom=[{"secretRef": {"name": name}} for name in secrets],
         ports=[{"name": "metrics", "containerPort": spec.metrics.port}] if spec.metrics.port else [],
         resources=_resources(spec),

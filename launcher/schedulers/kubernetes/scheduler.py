@@ -1,6 +1,7 @@
 """Submits the Job and asks after it. Every question is a request of its own, so there is no watch to lose."""
 
 import contextlib
+import sys
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -9,22 +10,30 @@ import yaml
 
 from launcher.schedulers import containers
 from launcher.schedulers.base import Finding, JobState, Launch, Scheduler
-from launcher.schedulers.kubernetes import manifests
+from launcher.schedulers.kubernetes import manifests, replacement
 from launcher.schedulers.kubernetes.diagnosis import diagnose, lost_indexes, newest_pods
 from launcher.schedulers.kubernetes.manifests import Manifest
 from launcher.schedulers.kubernetes.reach import check_reach
 from trainer.errors import ConfigError, FatalError
 from trainer.run.folder import Submission
+from trainer.run.records import BadNode
 
 if TYPE_CHECKING:
     from launcher.schedulers.kubernetes.api import Api
 
 _SECONDS_TO_VANISH = 60.0
+SECONDS_BETWEEN_REPLACEMENTS = 10.0
+_MAY_NOT_LABEL = (
+    "Nodes that are set aside are not replaced, since you may not patch pods, and a new pod could land on "
+    "the same machine. `launcher doctor --scheduler kubernetes` says how to get that right."
+)
 
 
 class KubernetesScheduler(Scheduler):
     def __init__(self) -> None:
         self._apis: dict[tuple[str | None, str | None], Api] = {}
+        self._next_replacement = 0.0
+        self._told: set[str] = set()
 
     def check(self, launch: Launch) -> None:
         job = manifests.job(launch)
@@ -82,8 +91,27 @@ class KubernetesScheduler(Scheduler):
 
     def scale(self, submission: Submission, handle: dict[str, Any], nodes: int) -> None:
         api, name = self._api_of(handle), handle["job"]
-        lost = lost_indexes(api.get("jobs", name) or {}, _pods(api, name))
-        api.patch("jobs", name, {"spec": manifests.sized(nodes, submission.config.resources.nodes.min, lost)})
+        job, pods = api.get("jobs", name) or {}, _pods(api, name)
+        idle = replacement.idle_pods(pods, submission.bad_nodes())
+        if not _label(api, pods, idle):
+            print(_MAY_NOT_LABEL, file=sys.stderr)
+            idle = {}
+        fewest = submission.config.resources.nodes.min
+        api.patch("jobs", name, replacement.resized(nodes, fewest, lost_indexes(job, pods), idle))
+
+    def replace_bad_nodes(self, submission: Submission, handle: dict[str, Any]) -> list[str]:
+        if time.monotonic() < self._next_replacement:
+            return []
+        self._next_replacement = time.monotonic() + SECONDS_BETWEEN_REPLACEMENTS
+        bad_nodes = submission.bad_nodes()
+        try:
+            fewest = submission.config.resources.nodes.min
+            news = _replace(self._api_of(handle), handle["job"], bad_nodes, fewest)
+        except FatalError as error:
+            news = [f"Nodes that are set aside cannot be replaced just now: {error}"] if bad_nodes else []
+        untold = [line for line in news if line not in self._told]
+        self._told.update(untold)
+        return untold
 
     def logs(self, submission: Submission, handle: dict[str, Any]) -> Iterator[str]:
         with contextlib.suppress(FatalError):  # The cluster may be gone, and the run's own logs still count.
@@ -148,6 +176,33 @@ def _remove_finished(api: "Api", name: str) -> None:
             raise FatalError(f"The finished Job {name} is in the way, and Kubernetes does not remove it.")
         api.delete("jobs", name)
         time.sleep(0.5)
+
+
+def _replace(api: "Api", name: str, bad_nodes: list[BadNode], fewest: int) -> list[str]:
+    job, pods = api.get("jobs", name), _pods(api, name)
+    idle = replacement.idle_pods(pods, bad_nodes)
+    if not _label(api, pods, idle):
+        return [_MAY_NOT_LABEL]
+    if job is None or not (indexes := replacement.unreplaced(job, idle)):
+        return []
+    if replacement.growing_requeues(job):
+        return [
+            "Nodes that are set aside are not replaced, since Kueue would send the run back to its queue."
+        ]
+    api.patch("jobs", name, replacement.grown(job, fewest, indexes))
+    return [
+        f"A new pod replaces node{index}, and avoids {idle[index]['spec']['nodeName']}." for index in indexes
+    ]
+
+
+def _label(api: "Api", pods: list[Manifest], idle: dict[int, Manifest]) -> bool:
+    """Gives the label to just the idle pods. False if that takes a right which the user lacks."""
+    changes = replacement.label_changes(pods, idle.values())
+    if changes and not api.may("patch", "pods"):
+        return False
+    for name, change in changes.items():
+        api.patch("pods", name, change)
+    return True
 
 
 def _pods(api: "Api", job: str) -> list[Manifest]:

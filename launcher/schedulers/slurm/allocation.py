@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 import time
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from components.lifecycle import exit_codes
 from components.node_log import NodeLog
 from launcher.schedulers.slurm import commands
 from launcher.schedulers.slurm.commands import Job, SlurmError
-from launcher.schedulers.slurm.plan import Plan, plan, was_cancelled
+from launcher.schedulers.slurm.plan import Plan, in_service, plan, release_times, was_cancelled
 from launcher.schedulers.slurm.steps import Step, Watchdogs
 from trainer.errors import FatalError
 from trainer.run.admission import abandoned_outcome
@@ -46,7 +47,10 @@ class Allocation:
         self._planned_for: object = None
         self._successor_nodes = 0
         self._may_shrink = True
-        self._next_look = self._next_review = 0.0
+        self._set_aside: dict[str, float] = {}
+        """When this job learned of each, by SLURM's name for the node."""
+        self._told_to_avoid: dict[int, set[str]] = {}
+        self._next_look = self._next_review = self._next_look_for_bad_nodes = 0.0
         self._deadline = math.inf
         self._short_since: float | None = None
         self._signalled = self._over = False
@@ -72,11 +76,16 @@ class Allocation:
     def _leaving(self) -> bool:
         return self._deadline < math.inf
 
+    @property
+    def _serving(self) -> list[Step]:
+        return [step for step in self._steps if not step.set_aside]
+
     def _tend(self) -> None:
         if time.monotonic() >= self._next_look:
             self._next_look = time.monotonic() + FOLDER_POLL_SECONDS
             with contextlib.suppress(StorageError):
                 self._look_at_folder()
+                self._look_for_bad_nodes()
             self._watchdogs.tend([step.host for step in self._steps if self._leaving or not step.dismissed])
         for step in self._steps:
             if step.has_just_ended():
@@ -84,7 +93,7 @@ class Allocation:
                 self._note_exit(step)
         if self._signalled:
             self._leave("SLURM is about to end it")
-        elif all(step.left for step in self._steps if step.srun or not step.dismissed):
+        elif self._serving and all(step.left for step in self._serving if step.srun or not step.dismissed):
             self._leave("its agents have left")
         if not self._leaving and time.monotonic() >= self._next_review:
             self._next_review = time.monotonic() + QUEUE_POLL_SECONDS
@@ -103,6 +112,25 @@ class Allocation:
         elif requests.nodes and requests.nodes != self._wanted:
             self._wanted, self._next_review = requests.nodes, 0.0
 
+    def _look_for_bad_nodes(self) -> None:
+        if time.monotonic() < self._next_look_for_bad_nodes:
+            return
+        self._next_look_for_bad_nodes = time.monotonic() + self._submission.storage.refresh_seconds
+        found = {node.machine for node in self._submission.bad_nodes() if node.machine}
+        if found == self._set_aside.keys():
+            return
+        self._set_aside = {host: self._set_aside.get(host, time.monotonic()) for host in found}
+        self._next_review = 0.0
+        for step in self._steps:
+            was, step.set_aside = step.set_aside, step.host in found
+            if step.set_aside and not was:
+                stays = " As its batch host, it stays allocated until that job ends." * (
+                    step is self._steps[0]
+                )
+                self._tell_user(
+                    f"Job {self._id} counts {step.host} as missing, since it is set aside.{stays}"
+                )
+
     def _note_exit(self, step: Step) -> None:
         _say(f"The agent on {step.host} exited with code {step.restarts.code}.")
         if step.restarts.code == exit_codes.FAILED:
@@ -113,6 +141,9 @@ class Allocation:
 
     def _review(self) -> None:
         jobs = self._jobs()
+        self._keep_off_bad_nodes([job for job in jobs if job.queued])
+        if self._set_aside:
+            jobs = [in_service(job, commands.host_names(job.hosts), self._set_aside) for job in jobs]
         own = next((job for job in jobs if job.id == self._id), None)
         if own is None or own.state == "RESIZING":
             return None
@@ -123,16 +154,34 @@ class Allocation:
             if step.restarts.exhausted:
                 return self._fail(f"The agent on {step.host} keeps exiting with code {step.restarts.code}.")
         taken = [job.hosts for job in jobs if job.running]
-        changed, oversized = self._planned_for != (self._wanted, taken), self._successor_nodes > self._wanted
+        situation = (self._wanted, taken, set(self._set_aside))
+        changed, oversized = self._planned_for != situation, self._successor_nodes > self._wanted
         todo = plan(own, jobs, self._wanted, changed=changed, oversized=oversized)
         self._shed(todo.keep)
         self._mind_the_minimum(todo.held)
         if not self._leaving:
             # One that has started meanwhile would take it for the user's cancel.
             commands.scancel(todo.cancel, "--state=PENDING")
-            self._planned_for = (self._wanted, taken)
+            self._planned_for = situation
             self._queue(todo, taken)
         return None
+
+    def _keep_off_bad_nodes(self, queued: Sequence[Job]) -> None:
+        """A job for more nodes is queued anew instead, since it also asks for too few."""
+        for job in queued:
+            if not job.adds_nodes and self._told_to_avoid.get(job.id, set()) != self._set_aside.keys():
+                try:
+                    commands.exclude(job.id, self._excluded())
+                    self._told_to_avoid[job.id] = set(self._set_aside)
+                except SlurmError as error:  # If it gets such a node, it starts no agent there.
+                    _say(f"Job {job.id} may be given a node that is set aside: {error}")
+
+    def _excluded(self, *taken: str) -> str:
+        directives = self._submission.record.spec["slurm"]["directives"]
+        # SLURM refuses a job that both requires and excludes a node.
+        required = commands.host_names(str(directives.get("nodelist") or "")) if self._set_aside else []
+        bad = sorted(self._set_aside.keys() - required)
+        return ",".join(str(hosts) for hosts in (*taken, *bad, directives.get("exclude")) if hosts)
 
     def _forget_lost_hosts(self, hosts: Sequence[str]) -> None:
         for step in [step for step in self._steps if step.host not in hosts]:
@@ -143,11 +192,16 @@ class Allocation:
                 step.srun.wait()
 
     def _shed(self, keep: int) -> None:
-        if keep == 0:
+        if keep == 0 and self._serving:
             return self._leave("older jobs have all the nodes that are wanted")
-        for step in self._steps[:keep]:
+        times, now = release_times([step.host for step in self._steps], self._set_aside), time.monotonic()
+        due = [step for step in self._steps if times.get(step.host, math.inf) <= now]
+        if due == self._steps:
+            return self._leave("all its nodes are set aside")
+        self._next_review = min([self._next_review, *(moment for moment in times.values() if moment > now)])
+        for step in self._serving[:keep]:
             step.dismissed &= step.srun is not None  # A node that the job still holds is wanted again.
-        for step in self._steps[keep:]:
+        for step in (*self._serving[keep:], *due):
             step.dismiss()
         staying = [step for step in self._steps if step.srun or not step.dismissed]
         if len(staying) < len(self._steps) and self._may_shrink:
@@ -163,10 +217,10 @@ class Allocation:
 
     def _tell_user(self, text: str) -> None:
         """In `launcher logs`, as well as in the job's output."""
+        # A writer of its own, or it would overwrite what was told before.
+        writer = f"job-{self._id}-{uuid.uuid4().hex[:8]}"
         with contextlib.closing(Publisher(self._submission.run.storage)) as publisher:
-            NodeLog(publisher, self._submission.number, f"job-{self._id}-{self._restarts}").write(
-                "slurm", text
-            )
+            NodeLog(publisher, self._submission.number, writer).write("slurm", text)
 
     def _mind_the_minimum(self, held: int) -> None:
         """Too few nodes cannot train. They are given back before the workers would fail the run for it."""
@@ -181,17 +235,21 @@ class Allocation:
         if todo.queue_successor:
             self._queue_successor()
         if todo.queue_nodes:
-            excluded = [*taken, self._submission.record.spec["slurm"]["directives"].get("exclude")]
             job = self._sbatch(
                 f"--job-name={self._name}{commands.MORE}",
                 f"--nodes=1-{todo.queue_nodes}",
-                f"--exclude={','.join(filter(None, excluded))}",
+                f"--exclude={self._excluded(*taken)}",
                 f"--dependency=after:{self._id}",  # In place of one that the spec may give the first job.
             )
             _say(f"Job {job} is queued for up to {todo.queue_nodes} more nodes.")
 
     def _queue_successor(self) -> None:
-        job = self._sbatch(f"--nodes={self._nodes.min}-{self._wanted}", f"--dependency=afterany:{self._id}")
+        job = self._sbatch(
+            f"--nodes={self._nodes.min}-{self._wanted}",
+            f"--dependency=afterany:{self._id}",
+            *([f"--exclude={excluded}"] if (excluded := self._excluded()) else []),
+        )
+        self._told_to_avoid[int(job)] = set(self._set_aside)
         self._successor_nodes = self._wanted
         _say(f"Job {job} is queued to follow job {self._id}.")
 
@@ -235,6 +293,8 @@ class Allocation:
                 self._submission.end(abandoned_outcome(self._submission))
         elif not any(job.running or (job.queued and not job.adds_nodes) for job in others):
             self._queue_successor()  # A limit on queued jobs may have refused it so far.
+        else:
+            self._keep_off_bad_nodes([job for job in others if job.queued])
 
 
 def _say(text: str) -> None:

@@ -139,3 +139,8 @@ def shrink(job: int, hosts: Sequence[str]) -> bool:
                 raise
             return False
     return True
+
+
+def exclude(job: int, hosts: str) -> None:
+    """Replaces what a queued job excludes. It keeps its place in the queue."""
+    call("scontrol", "update", f"JobId={job}", f"ExcNodeList={hosts}")

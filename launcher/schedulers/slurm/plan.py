@@ -4,12 +4,14 @@ The oldest running job leads. It keeps a successor queued behind itself, and sin
 queues another job for the nodes that are missing.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from launcher.schedulers.slurm.commands import Job
 
 _NOT_A_CANCEL = ("TimeLimit", "NodeDown", "Preempted", "InactiveLimit")
+SECONDS_BEFORE_RELEASE = 60.0
+"""How long a node that is set aside stays, so that Prometheus gets to see it."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ def plan(own: Job, jobs: Sequence[Job], wanted: int, *, changed: bool, oversized
     running = [job for job in jobs if job.running]
     older = sum(job.nodes for job in running if job.id < own.id)
     keep, held = max(0, min(own.nodes, wanted - older)), sum(job.nodes for job in running)
-    if older:
+    if any(job.id < own.id for job in running):
         return Plan(keep, held)
     queued = [job for job in jobs if job.queued]
     coming = [job for job in queued if job.follows != own.id]
@@ -44,6 +46,19 @@ def plan(own: Job, jobs: Sequence[Job], wanted: int, *, changed: bool, oversized
         queue_successor=oversized or not successors,
         queue_nodes=max(0, wanted - held) if len(cancel) == len(coming) else 0,
     )
+
+
+def in_service(job: Job, hosts: Collection[str], set_aside: Collection[str]) -> Job:
+    """The job as `plan` should see it. A node that is set aside is missing, even while the job holds it."""
+    return replace(job, nodes=job.nodes - sum(host in set_aside for host in hosts))
+
+
+def release_times(hosts: Sequence[str], set_aside: Mapping[str, float]) -> dict[str, float]:
+    """When a job lets each such node go. Its batch host comes first, and can go only with the whole job."""
+    times = {host: set_aside[host] + SECONDS_BEFORE_RELEASE for host in hosts if host in set_aside}
+    if times and len(times) == len(hosts):
+        return dict.fromkeys(hosts, max(times.values()))
+    return {host: time for host, time in times.items() if host != hosts[0]}
 
 
 def was_cancelled(own: Job, restarts: int) -> bool:

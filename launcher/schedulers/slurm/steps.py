@@ -22,13 +22,14 @@ class Step:
         self.restarts = Restarts(max_failures + 1, shortest_pause=SHORTEST_PAUSE_SECONDS)
         self.srun: subprocess.Popen[bytes] | None = None
         self.dismissed = False
+        self.set_aside = False
 
     @property
     def left(self) -> bool:
         return self.srun is None and exit_codes.has_left(self.restarts.code)
 
     def start_if_due(self, arguments: Sequence[str]) -> None:
-        if self.srun or self.dismissed or not self.restarts.due:
+        if self.srun or self.dismissed or self.set_aside or not self.restarts.due:
             return
         self.srun = _srun(self.host, "agent", arguments)
         self.restarts.started()
@@ -78,4 +79,6 @@ def _srun(
     cpus = os.environ.get("SLURM_CPUS_PER_TASK", "1")
     where = ["--nodes=1", "--ntasks=1", f"--nodelist={host}", f"--cpus-per-task={cpus}", "--overlap"]
     how = [f"--job-name={name}", "--export=ALL", "--open-mode=append"]
-    return subprocess.Popen(["srun", *where, *how, *arguments], stdin=stdin)
+    # SLURM's name for a node need not be its host name.
+    environment = os.environ | {"LAUNCHER_MACHINE": host}
+    return subprocess.Popen(["srun", *where, *how, *arguments], stdin=stdin, env=environment)

@@ -22,6 +22,8 @@ from trainer.run.records import Ledger
 MOST_CHARTS = 12
 """Of terms, and of scores. The table of scores has them all."""
 MOST_EVENTS = 200
+_ROUTINE = ("checkpoint", "recovered", "balanced")
+"""Events that would crowd out the others."""
 PHASES = {
     "compute": "Compute",
     "data": "Waiting for data",
@@ -42,7 +44,8 @@ def render_report(submission: Submission) -> str:
     failures = [failure for one in submissions for failure in one.failures()]
     row_times = [row["time"] for row in written if "time" in row]
     wall = sum(ledger.seconds.values())
-    notable = [event for event in events if event["kind"] not in ("checkpoint", "recovered")]
+    shares = [event for event in events if event["kind"] == "balanced"]
+    notable = [event for event in events if event["kind"] not in _ROUTINE or event in shares[-1:]]
     return _template().render(
         status=status,
         task=submission.config.task if isinstance(submission.config, Config) else "A script",
@@ -54,6 +57,7 @@ def render_report(submission: Submission) -> str:
         ],
         charts=_charts(status, history, events),
         timeline=timeline.timeline(events, row_times, failures, submissions[0].record.time),
+        bad_nodes=[(one.number, node) for one in submissions for node in one.bad_nodes()],
         checkpoints=list(
             {one.step: one for one in reversed(list(catalog.readable(catalog.committed())))}.values()
         ),

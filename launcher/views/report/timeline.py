@@ -13,10 +13,11 @@ from trainer.run.records import Failure
 
 WIDTH, LEFT, RIGHT = 1120, 130, 1100
 ALL_WORKERS = "workers"
-"""The one lane of a run without agents, which knows nothing of nodes."""
+"""The lane for what befell no one node. A run without agents has no other."""
 _TICK_SECONDS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 43200)
 _ORDERLY_ENDS = ("preempted", "cancelled", "succeeded")
-_SIGNS_OF_LIFE = ("checkpoint", "recovered", "crash", *_ORDERLY_ENDS)
+_SIGNS_OF_LIFE = ("checkpoint", "recovered", "crash", "mended", "rolled-back", "balanced", *_ORDERLY_ENDS)
+_MARKS = {"set-aside": "aside", "taken-back": "mended", "mended": "mended", "rolled-back": "failure"}
 
 
 class Mark(NamedTuple):
@@ -62,13 +63,18 @@ def timeline(
         lanes.setdefault(failure.node or ALL_WORKERS, Lane()).marks.append(
             Mark(failure.time, "failure", str(failure))
         )
+    for event in events:
+        if event["kind"] in _MARKS:
+            lane = lanes.setdefault(event.get("node") or ALL_WORKERS, Lane())
+            lane.marks.append(Mark(event["time"], _MARKS[event["kind"]], event["message"]))
 
     saves = [
         Mark(event["time"], "checkpoint", event["message"])
         for event in events
         if event["kind"] == "checkpoint"
     ]
-    times = [began, *alive, *(group["time"] for group in groups), *(failure.time for failure in failures)]
+    marks = [mark for lane in lanes.values() for mark in lane.marks]
+    times = [began, *alive, *(group["time"] for group in groups), *(mark.time for mark in marks)]
     start, length = min(times), max(1.0, max(times) - min(times))
     x = Scale(start, start + length, LEFT, RIGHT)
     gap = next((gap for gap in _TICK_SECONDS if length / gap <= 10), 86400 * math.ceil(length / 864000))

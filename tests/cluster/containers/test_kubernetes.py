@@ -12,6 +12,7 @@ from tests.cluster.containers.gated_runs import (
     release,
     write_gated_spec,
 )
+from tests.cluster.containers.testbed import SUBMITTER
 from tests.support.runs import wait_until
 
 pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("containers"), pytest.mark.timeout(1500)]
@@ -153,6 +154,72 @@ def test_a_pod_on_a_machine_that_never_answers_is_named_and_scaling_stands_in_fo
     wait_until(lambda: namespace.of_runs("pods", f"{index}=2"), "a pod in its place")
     site.launcher("scale", site.spec, 1)
     assert namespace.of_runs("jobs")[0]["spec"]["maxFailedIndexes"] == 1
+
+
+SET_ASIDE = """
+import sys
+from launcher.runs.status import find_submission
+from trainer.run.records import BadNode
+
+node = BadNode(node="node0", host="pod", machine=sys.argv[2], fault="start", message="")
+getattr(find_submission(sys.argv[1]), sys.argv[3])(node)
+"""
+REPLACE = """
+import sys
+from launcher.runs.status import find_submission
+from launcher.schedulers import find_scheduler
+
+submission = find_submission(sys.argv[1])
+print(*find_scheduler("kubernetes").replace_bad_nodes(submission, submission.handle()), end="")
+"""
+
+
+@pytest.mark.long
+def test_the_replacement_of_a_node_that_is_set_aside_avoids_its_machine(site, namespace, request):
+    def replace():
+        return site.run(sys.executable, "-c", REPLACE, site.spec).stdout
+
+    def size_and_labelled():
+        labelled = namespace.of_runs("pods", "elastic-launcher/set-aside")
+        return namespace.of_runs("jobs")[0]["spec"]["completions"], len(labelled)
+
+    def allow_on_pods(*verbs):
+        rules = json.loads(namespace.kubectl("get", "role", SUBMITTER, "-o", "json"))["rules"]
+        path = f"/rules/{[rule['resources'] for rule in rules].index(['pods'])}/verbs"
+        change = json.dumps([{"op": "replace", "path": path, "value": verbs}])
+        namespace.kubectl("patch", "role", SUBMITTER, "--type=json", "--patch", change)
+
+    # The agent need not get as far as training.
+    site.write_spec(setup=['echo "runs on $LAUNCHER_MACHINE."; sleep 900'])
+    site.submit()
+    machine = wait_until(lambda: re.search(r"runs on ([\w.-]+)\.", site.logs()), "the agent")[1]
+    assert namespace.of_runs("pods")[0]["spec"]["nodeName"] == machine
+    assert replace() == ""
+    site.run(sys.executable, "-c", SET_ASIDE, site.spec, machine, "set_aside")
+
+    request.addfinalizer(lambda: allow_on_pods("list", "patch"))
+    allow_on_pods("list")
+    assert "would not be replaced" in site.launcher("doctor", site.spec, "--scheduler", "kubernetes").stdout
+    assert "may not patch pods" in replace()
+    assert "may not patch pods" in site.launcher("scale", site.spec, 1).stderr
+    assert size_and_labelled() == (1, 0)
+
+    allow_on_pods("list", "patch")
+    assert f"replaces node0, and avoids {machine}" in wait_until(replace, "news")
+    assert replace() == ""
+    site.launcher("scale", site.spec, 1)
+    assert size_and_labelled() == (2, 1)
+    second = ("pods", "batch.kubernetes.io/job-completion-index=1")
+    if len(namespace.kubectl("get", "nodes", "-o", "name").split()) == 1:
+        site.wait_until(lambda status: re.search("node1: .*anti-affinity", status["reason"] or ""))
+        site.run(sys.executable, "-c", SET_ASIDE, site.spec, machine, "take_back")
+        assert replace() == "" and size_and_labelled() == (2, 0)
+        wait_until(lambda: namespace.of_runs(*second)[0]["spec"].get("nodeName"), "the machine to be used")
+    else:
+        placed = wait_until(
+            lambda: [p for p in namespace.of_runs(*second) if "nodeName" in p["spec"]], "a pod"
+        )
+        assert placed[0]["spec"]["nodeName"] != machine
 
 
 def test_a_submit_that_fails_halfway_leaves_nothing(site, namespace):

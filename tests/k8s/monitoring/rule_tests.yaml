@@ -75,6 +75,32 @@ tests:
     alert_rule_test:
       - {alertname: TrainingCrashLoop, eval_time: 25m, exp_alerts: *crashing}
 
+  - name: set aside
+    interval: 1m
+    input_series:
+      - {series: 'trainer_node_start_time_seconds{run="r",node="healthy"}', values: 0x60}
+      - {series: 'trainer_node_start_time_seconds{run="r",node="idle"}', values: 0x60}
+      - {series: 'trainer_node_set_aside{run="r",node="idle",fault="audit"}', values: _x10 1x50}
+      - {series: 'trainer_node_start_time_seconds{run="r",node="released"}', values: 0x10 stale}
+      - {series: 'trainer_node_set_aside{run="r",node="released",fault="slow"}', values: _x10 1 stale}
+      - {series: 'trainer_node_start_time_seconds{run="r",node="taken-back"}', values: 0x60}
+      - {series: 'trainer_node_set_aside{run="r",node="taken-back",fault="start"}', values: _x10 1 stale}
+    alert_rule_test:
+      - {alertname: TrainingNodeSetAside, eval_time: 5m}
+      - alertname: TrainingNodeSetAside
+        eval_time: 20m
+        exp_alerts:
+          - &idle
+            exp_labels: {run: r, node: idle, fault: audit, severity: warning}
+            exp_annotations:
+              summary: r has set idle aside for the fault `audit`
+              description: "`launcher status` says why. Have its machine checked."
+          - exp_labels: {run: r, node: released, fault: slow, severity: warning}
+            exp_annotations:
+              summary: r has set released aside for the fault `slow`
+              description: "`launcher status` says why. Have its machine checked."
+      - {alertname: TrainingNodeSetAside, eval_time: 50m, exp_alerts: [*idle]}
+
   - name: straggler
     interval: 1m
     input_series:
@@ -96,8 +122,10 @@ tests:
         exp_alerts:
           - exp_labels: {run: r, worker: b/0, severity: warning}
             exp_annotations:
-              summary: b/0 holds r back
-              description: It takes 3.0 times as long per micro-batch as the median worker.
+              summary: b/0 is slower than the other workers of r
+              description: >-
+                It takes 3.0 times as long per micro-batch as the median worker.
+                Unless train.balance gives it less work, the others wait for it.
 
   - name: throughput drop
     interval: 1m

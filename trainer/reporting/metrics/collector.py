@@ -28,6 +28,7 @@ class NodeCollector(Collector):
         self._workers: dict[int, WorkerStatus] = {}
         self._of_departed = dict.fromkeys(_NODE_COUNTERS, 0.0)
         self._crashes: Counter[str] = Counter()
+        self._fault: str | None = None
         self._reading = Reading(progress=Progress(time=0.0))
 
     def add_worker(self, local_rank: int, status: WorkerStatus) -> None:
@@ -44,6 +45,10 @@ class NodeCollector(Collector):
 
     def count_crash(self, failure: Failure) -> None:
         self._crashes[failure.kind] += 1
+
+    def set_aside(self, fault: str | None) -> None:
+        """None puts the node back in service."""
+        self._fault = fault
 
     @property
     def is_training(self) -> bool:
@@ -76,6 +81,8 @@ class NodeCollector(Collector):
     def _describe_node(self, out: Exposition) -> None:
         counters = [status.counters for status in self._workers.values()]
         out.add("node_start_time_seconds", self._started)
+        if fault := self._fault:
+            out.add("node_set_aside", 1, fault=fault)
         for name, departed in self._of_departed.items():
             out.add(f"{name}_total", departed + sum(getattr(one, name) for one in counters))
         for kind in _CRASH_KINDS:

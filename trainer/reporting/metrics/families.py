@@ -25,6 +25,7 @@ FAMILIES = {
     "worker_rank": "The worker's rank, while it is in a group.",
     "worker_validating": "1 while the worker validates.",
     "node_start_time_seconds": "When this node started, since the epoch.",
+    "node_set_aside": "1 while this node is set aside, by its fault.",
     "node_memory_used_bytes": "Memory in use on the host.",
     "node_memory_capacity_bytes": "Memory of the host.",
     "gpu_utilization_ratio": "Share of the time in which the GPU ran a kernel.",

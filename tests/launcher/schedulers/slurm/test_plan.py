@@ -1,7 +1,7 @@
 import pytest
 
 from launcher.schedulers.slurm.commands import Job, parse_job
-from launcher.schedulers.slurm.plan import Plan, plan, was_cancelled
+from launcher.schedulers.slurm.plan import Plan, in_service, plan, release_times, was_cancelled
 
 FIRST = Job(1, "RUNNING", nodes=2)
 SUCCESSOR = Job(2, "PENDING", follows=1)
@@ -36,6 +36,31 @@ def test_the_youngest_job_gives_nodes_back_first(wanted, kept):
 def test_a_job_that_outlives_the_leader_takes_over_and_lets_its_successor_keep_its_place():
     jobs = [Job(1, "NODE_FAIL"), Job(2, "PENDING"), MORE]
     assert plan(MORE, jobs, 4, changed=True) == Plan(2, 2, queue_successor=True)
+
+
+def test_a_node_that_is_set_aside_is_missing_and_its_replacement_is_kept():
+    first = in_service(FIRST, ["n1", "n2"], {"n2", "elsewhere"})
+    assert plan(first, [first, SUCCESSOR], 2, changed=True) == Plan(1, 1, queue_nodes=1)
+    assert plan(MORE, [first, SUCCESSOR, MORE], 2, changed=True) == Plan(1, 3)
+
+
+def test_a_job_whose_nodes_are_all_set_aside_still_leads_alone():
+    jobs = [in_service(FIRST, ["n1", "n2"], {"n1", "n2"}), SUCCESSOR, MORE]
+    assert plan(jobs[0], jobs, 4, changed=True) == Plan(0, 2, queue_nodes=2)
+    assert plan(MORE, jobs, 4, changed=True) == Plan(2, 2)
+
+
+@pytest.mark.parametrize(
+    ("set_aside", "released"),
+    [
+        ({"other": 0, "elsewhere": 0}, {"other": 60}),
+        ({"batch": 0}, {}),
+        ({"batch": 0, "other": 5}, {"batch": 65, "other": 65}),
+    ],
+    ids=["another node", "the batch host", "all"],
+)
+def test_a_bad_node_is_released_after_a_minute_and_the_batch_host_only_with_the_job(set_aside, released):
+    assert release_times(["batch", "other"], set_aside) == released
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from launcher.cli import launcher
 from launcher.views.report import charts
 from launcher.views.report.page import render_report
-from launcher.views.report.timeline import timeline
+from launcher.views.report.timeline import RIGHT, timeline
 from tests.support.written_runs import new_submission, train_row, validation_row, write_rows
-from trainer.run.records import BestScore, Failure, Outcome, Progress
+from trainer.run.records import BadNode, BestScore, Failure, Outcome, Progress
 
 MARKUP = '"><blink title=x>{{ 7 }} & é'
 PNG = b"\x89PNG\r\n\x1a\n"
@@ -66,6 +66,33 @@ def test_a_users_text_stays_text(tmp_path):
     page = Page(render_report(submission))
     assert "blink" not in dict(page.elements)
     assert page.text.count(MARKUP) >= 8
+
+
+def test_it_says_which_nodes_were_set_aside_and_why(tmp_path):
+    first = new_submission(tmp_path)
+    first.set_aside(BadNode(node=MARKUP, host="pod", machine=MARKUP, fault="audit", message=MARKUP, step=7))
+    first.set_aside(BadNode(node="suspected", host="b", fault="start", message="", proven=False))
+    first.end(Outcome(state="cancelled"))
+    kinds = ["balanced", "set-aside", "taken-back", "mended", "rolled-back", "balanced"]
+    events = [{"time": 1000.0 + n, "kind": kind, "message": f"{kind} {n}"} for n, kind in enumerate(kinds)]
+    write_rows(first, "events/a", events)
+    page = Page(render_report(new_submission(tmp_path)))
+    assert "blink" not in dict(page.elements)
+    assert f"{MARKUP}{MARKUP}audit{MARKUP}" in page.text and "suspected" not in page.text
+    assert [event["message"] in page.text for event in events] == [False, *[True] * 5]
+
+
+def test_the_timeline_marks_a_node_that_was_set_aside_even_if_it_never_trained():
+    events = [
+        {"kind": "group", "time": 10, "cause": "started", "nodes": ["a"], "message": ""},
+        {"kind": "balanced", "time": 20, "message": ""},
+        {"kind": "set-aside", "time": 30, "node": "b", "message": "no mount"},
+        {"kind": "taken-back", "time": 40, "node": "b", "message": "started"},
+    ]
+    drawn = timeline(events, row_times=[], failures=[], began=0)
+    assert drawn.lanes["a"].spans == [(10, 20)]
+    assert drawn.lanes["b"].marks == [(30, "aside", "no mount"), (40, "mended", "started")]
+    assert drawn.x(40) == RIGHT
 
 
 def test_it_embeds_the_first_the_best_and_the_latest_pictures(tmp_path):

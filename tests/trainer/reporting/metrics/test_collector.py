@@ -34,6 +34,17 @@ def test_a_departed_worker_vanishes_and_its_samples_stay():
     assert values(collector, "samples_total") == [24]
 
 
+def test_a_node_shows_its_fault_for_as_long_as_it_is_set_aside():
+    collector = NodeCollector("run", "node1", gpus=0)
+    collector.set_aside("audit")
+    (family,) = (family for family in collector.collect() if family.name == "trainer_node_set_aside")
+    assert [(family.type, one.labels, one.value) for one in family.samples] == [
+        ("gauge", {"run": "run", "node": "node1", "fault": "audit"}, 1)
+    ]
+    collector.set_aside(None)
+    assert values(collector, "node_set_aside") == []
+
+
 def test_a_half_written_reading_leaves_the_last_whole_one():
     collector, status = NodeCollector("run", "node", gpus=0), WorkerStatus()
     collector.add_worker(0, status)
