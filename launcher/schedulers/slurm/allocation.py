@@ -124,12 +124,10 @@ class Allocation:
         for step in self._steps:
             was, step.set_aside = step.set_aside, step.host in found
             if step.set_aside and not was:
-                stays = " As its batch host, it stays allocated until that job ends." * (
-                    step is self._steps[0]
-                )
-                self._tell_user(
-                    f"Job {self._id} counts {step.host} as missing, since it is set aside.{stays}"
-                )
+                news = f"Job {self._id} counts {step.host} as missing, since it is set aside."
+                if step is self._steps[0]:
+                    news += " As the batch host, it stays allocated until that job ends."
+                self._tell_user(news)
 
     def _note_exit(self, step: Step) -> None:
         _say(f"The agent on {step.host} exited with code {step.restarts.code}.")
