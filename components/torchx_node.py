@@ -14,7 +14,7 @@ import threading
 import uuid
 from collections.abc import Iterator
 
-from components.agent.crashes import record_failure
+from components.agent.stopping import record_failure
 from components.agent.node import run_node
 from components.lifecycle import exit_codes
 from trainer.errors import ConfigError, FatalError

@@ -1,18 +1,19 @@
-"""Records a node's crashes, and ends the run at one that is fatal or one too many."""
+"""Records a node's crashes. Too many set the node aside if they are its own, and else end the run."""
 
 import contextlib
-import sys
 import time
 
+from components.agent.quarantine import Quarantine
 from components.agent.stopping import StopRequest
 from components.lifecycle import budget
 from components.node_log import NodeLog
 from trainer.reporting.metrics.collector import NodeCollector
 from trainer.run.folder import Submission
 from trainer.run.journal import EventLog
-from trainer.run.records import Failure, Outcome
+from trainer.run.records import Failure
 from trainer.storage import StorageError
-from trainer.storage.retry import retry_for
+
+_NOT_THE_NODES = "A second node has now been found with that, so the fault is unlikely to be theirs."
 
 
 class CrashRecorder:
@@ -24,39 +25,70 @@ class CrashRecorder:
         events: EventLog,
         metrics: NodeCollector,
         stop: StopRequest,
+        quarantine: Quarantine,
     ) -> None:
         self._submission, self._node, self._stop = submission, node, stop
-        self._log, self._events, self._metrics = log, events, metrics
+        self._log, self._events, self._metrics, self._quarantine = log, events, metrics, quarantine
+        self._in_a_row: set[str] = set()
+        """This node's incidents since the last worker that had completed a step."""
 
-    def record(self, failure: Failure, local_rank: int, failed_starts: int = 0) -> int:
+    def record(
+        self, failure: Failure, local_rank: int, failed_starts: int = 0, *, has_stepped: bool = True
+    ) -> int:
         """Returns the run's crashes in a row. `failed_starts` are those of this worker, in a row too."""
-        submission, name = self._submission, self._node
         trace = failure.traceback and self._log.masked(failure.traceback)
-        failure = failure.replace(node=name, message=self._log.masked(failure.message), traceback=trace)
-        self._log.write(f"{name}/{local_rank}", f"{trace or ''}{failure}")
+        failure = failure.replace(node=self._node, message=self._log.masked(failure.message), traceback=trace)
+        with contextlib.suppress(StorageError):
+            failure = self._unless_it_recurs(failure)
+            if failure.fault and (self._quarantine.accuse(failure.fault, failure) or failure.fault == "slow"):
+                return 0
+        self._log.write(f"{self._node}/{local_rank}", f"{trace or ''}{failure}")
         self._metrics.count_crash(failure)
         self._events.record("crash", str(failure), quiet=True, failure=failure.model_dump())
+        self._in_a_row = (set() if has_stepped else self._in_a_row) | {failure.incident}
         streak = [failure] * (failed_starts or 1)
-        fatal = failure.kind in ("fatal", "config")
         with contextlib.suppress(StorageError):
-            if failed_starts:
-                progress = submission.progress()
-                if progress and budget.goes_on_regardless(
-                    progress, time.time(), submission.storage.refresh_seconds
-                ):
-                    return 0
-                failure = failure.replace(incident=f"start {failed_starts}", step=progress and progress.step)
-            submission.add_failure(failure)
-            streak = budget.streak(submission.failures())
-        if fatal or len(streak) > submission.config.recovery.max_failures:
-            outcome = Outcome(state="failed", error=failure if fatal else streak[0])
-            self._stop.end_with(outcome)
-            record_failure(submission, outcome)
+            streak = self._count_start(failure, failed_starts) if failed_starts else self._count(failure)
+        if streak and failure.kind in budget.FATAL:
+            self._stop.fail(failure)
+        elif len(streak) > self._forgiven:
+            self._stop.fail(streak[0])
         return len(streak)
 
+    @property
+    def _forgiven(self) -> int:
+        return self._submission.config.recovery.max_failures
 
-def record_failure(submission: Submission, outcome: Outcome) -> None:
-    try:
-        retry_for(lambda: submission.end(outcome), 2.0)
-    except StorageError:
-        print(f"The run failed, and its folder cannot be written to say so: {outcome.error}", file=sys.stderr)
+    def _unless_it_recurs(self, failure: Failure) -> Failure:
+        if (
+            failure.fault
+            and failure.finding
+            and failure.finding in {one.finding for one in self._quarantine.others()}
+        ):
+            return failure.replace(kind="fatal", fault=None, message=f"{failure.message} {_NOT_THE_NODES}")
+        return failure
+
+    def _count_start(self, failure: Failure, failed_starts: int) -> list[Failure]:
+        """Empty if the run is not charged for it."""
+        submission, is_fatal = self._submission, failure.kind in budget.FATAL
+        # What goes wrong once a worker is in a group, such as a refused resume, is no matter of its node.
+        is_own = failure.rank is None and (is_fatal or failed_starts > self._forgiven)
+        if is_own and self._quarantine.accuse("start", failure):
+            return []
+        progress = submission.progress()
+        if progress and budget.goes_on_regardless(progress, time.time(), submission.storage.refresh_seconds):
+            return []
+        submission.add_failure(
+            failure.replace(incident=f"start {failed_starts}", step=progress and progress.step)
+        )
+        return budget.streak(self._charged())
+
+    def _count(self, failure: Failure) -> list[Failure]:
+        self._submission.add_failure(failure)
+        failures = self._charged()
+        is_own = budget.is_the_nodes_fault(failure, failures, len(self._in_a_row), self._forgiven)
+        return [] if is_own and self._quarantine.accuse("crashes", failure) else budget.streak(failures)
+
+    def _charged(self) -> list[Failure]:
+        set_aside = {one.node for one in self._quarantine.others() if one.proven}
+        return [one for one in self._submission.failures() if one.node not in set_aside]

@@ -4,12 +4,15 @@ import contextlib
 import functools
 import math
 import os
+import time
+from collections.abc import Callable
 
 import psutil
 
-from components.agent.crashes import CrashRecorder, record_failure
-from components.agent.stopping import StopRequest
-from components.agent.workers import Workers
+from components.agent.crashes import CrashRecorder
+from components.agent.quarantine import Quarantine
+from components.agent.stopping import StopRequest, record_failure
+from components.agent.workers import TICK_SECONDS, Workers
 from components.node_log import NodeLog
 from components.preparation import Interrupted, Prepared, check_version, prepare
 from components.rendezvous.network import LivenessServer
@@ -25,6 +28,7 @@ from trainer.reporting.metrics.endpoint import serving
 from trainer.run.folder import Submission, open_submission
 from trainer.run.journal import EventLog
 from trainer.run.records import Outcome
+from trainer.storage import StorageError
 from trainer.storage.publisher import Publisher
 from trainer.storage.retry import retry_for
 
@@ -56,10 +60,12 @@ class Agent:
         self._log = NodeLog(publisher, submission.number, self._node.id)
         self._metrics = NodeCollector(config.name, name, config.resources.gpus_per_node)
         self._stop = StopRequest(submission)
-        self._crashes = CrashRecorder(
-            submission, name, self._log, EventLog(publisher), self._metrics, self._stop
+        parts = (self._log, EventLog(publisher), self._metrics, self._stop)
+        self._quarantine = Quarantine(submission, self._node, *parts)
+        self._crashes = CrashRecorder(submission, name, *parts, self._quarantine)
+        self._workers = Workers(
+            liveness, nodes_on_host, self._log, self._metrics, self._stop, self._crashes, self._quarantine
         )
-        self._workers = Workers(liveness, nodes_on_host, self._log, self._metrics, self._stop, self._crashes)
 
     def run(self) -> int:
         self._stop.listen(self._workers.places)
@@ -68,14 +74,30 @@ class Agent:
         with (
             contextlib.suppress(Interrupted),
             serving(self._metrics, self._submission, self._publisher, address, log, in_use),
-            prepare(self._submission, log, lambda: bool(self._stop.how)) as ready,
         ):
+            if not self._quarantine.stops_workers:
+                self._work(log)
+            while not self._stop.how:
+                self._quarantine.review()
+                time.sleep(TICK_SECONDS)
+        self._stop.look_at_folder()
+        self._quarantine.review(at_once=True)
+        return self._stop.exit_code()
+
+    def _work(self, log: Callable[[str], None]) -> None:
+        """Until the node is to stop, or has failed to get ready and is set aside."""
+        with contextlib.ExitStack() as stack:
+            try:
+                ready = stack.enter_context(prepare(self._submission, log, lambda: bool(self._stop.how)))
+            except FatalError as error:
+                with contextlib.suppress(StorageError):
+                    if self._quarantine.accuse("setup", describe_failure(error, WorkerStatus())):
+                        return
+                raise
             if isinstance(ready.submission.config, ScriptConfig):
                 self._run_script(ready)
             else:
                 self._workers.run(ready.submission)
-        self._stop.look_at_folder()
-        return self._stop.exit_code()
 
     def _run_script(self, ready: Prepared) -> None:
         ScriptRunner(

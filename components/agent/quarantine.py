@@ -39,7 +39,11 @@ class Quarantine:
         self._next_look, self._deadline = 0.0, math.inf
         self.record: BadNode | None = None
         with contextlib.suppress(StorageError):  # From an earlier life of this agent.
-            self.record = next(filter(self._is_own, submission.bad_nodes()), None)
+            for record in filter(self._is_own, submission.bad_nodes(unproven_too=True)):
+                if record.proven and record.fault != "start":
+                    self.record = record
+                else:
+                    submission.take_back(record)
         metrics.set_aside(self.record.fault if self.record else None)
 
     @property

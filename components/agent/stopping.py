@@ -3,6 +3,7 @@
 import contextlib
 import math
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -13,8 +14,9 @@ from trainer.process import stop_signals
 from trainer.process.status import Stop
 from trainer.run.catalog import Catalog
 from trainer.run.folder import Submission
-from trainer.run.records import Outcome
+from trainer.run.records import Failure, Outcome
 from trainer.storage import StorageError
+from trainer.storage.retry import retry_for
 
 FOLDER_POLL_SECONDS = 1.0
 SECONDS_TO_WIND_UP = 10.0
@@ -46,6 +48,10 @@ class StopRequest:
         else:
             seconds = self._grace_period
         self._ask(Stop.CANCEL, seconds)
+
+    def fail(self, failure: Failure) -> None:
+        self.end_with(outcome := Outcome(state="failed", error=failure))
+        record_failure(self._submission, outcome)
 
     def look_at_folder(self) -> None:
         with contextlib.suppress(StorageError):
@@ -99,3 +105,10 @@ class StopRequest:
 
     def _ask(self, how: Stop, seconds: float) -> None:
         self.how, self.deadline = max(self.how, how), min(self.deadline, time.monotonic() + seconds)
+
+
+def record_failure(submission: Submission, outcome: Outcome) -> None:
+    try:
+        retry_for(lambda: submission.end(outcome), 2.0)
+    except StorageError:
+        print(f"The run failed, and its folder cannot be written to say so: {outcome.error}", file=sys.stderr)

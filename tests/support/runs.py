@@ -149,6 +149,13 @@ class Run:
         """Starts a waiting submit, and returns at once."""
         return self.spawn([*prefix, *LAUNCH, "submit", str(self.path), *arguments])
 
+    def start_on(self, workers):
+        """Starts a held run, and returns before its first step, once it has that many workers."""
+        self._drill.allow(0)
+        self._allowed = 0
+        self.start()
+        self.wait_for(lambda: len(self._latest_group()) == workers, f"a group of {workers}")
+
     def spawn(self, command, **options):
         with (self.root / "output").open("a") as output:
             options = {"env": self.environment(), "stdout": output, "stderr": output} | options

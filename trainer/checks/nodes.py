@@ -42,7 +42,11 @@ class NodeCheck:
         wrong = {
             rank: differences(digests[right[0]], one) for rank, one in digests.items() if rank not in right
         }
-        raise Outvoted({rank: _fault(group, rank, names, "the others") for rank, names in wrong.items()})
+        faults = {rank: _fault(group, rank, names, "the others") for rank, names in wrong.items()}
+        if len({group.nodes[rank] for rank in right}) == 1:  # It was only first. Two that agree outweigh it.
+            for rank, fault in faults.items():
+                fault.finding = wrong[rank][0]
+        raise Outvoted(faults)
 
     def record(self, group: Group) -> dict[str, Any]:
         """For a checkpoint's manifest. The keys are stored format."""

@@ -19,6 +19,10 @@ from trainer.training.workload import Workload
 
 ROUNDING, ROUNDING_IN_16_BITS = 1e-4, 1e-2
 """The share of a tensor's norm by which the updates of unlike devices may drift apart."""
+_CAUSES = (
+    "Unless a device is faulty, the task changes that in loss() or evaluate(), or with randomness or state "
+    "that the trainer cannot see."
+)
 
 
 class Drift(NamedTuple):
@@ -96,16 +100,14 @@ class ReplicaCheck:
             name = far_apart(everyone[first], everyone[second])[0]
             raise DisagreementError(
                 f"After step {step}, {group.name_of(first)} and {group.name_of(second)} differ in "
-                f"{name}, and no majority tells which is right. "
-                "Unless a device is faulty, the task changes that in loss() or evaluate(), or with "
-                "randomness or state that the trainer cannot see.",
+                f"{name}, and no majority tells which is right. {_CAUSES}",
                 finding=name,
             )
         faults = {}
         for rank in (rank for rank in ranks if rank not in right):
             name = far_apart(everyone[right[0]], everyone[rank])[0]
             message = f"After step {step}, {group.name_of(rank)} had another {name} than most workers."
-            faults[rank] = NodeFault("replica", message, finding=name)
+            faults[rank] = NodeFault("replica", f"{message} {_CAUSES}", finding=name)
         raise Outvoted(faults, taints_state=True)
 
     def _digest(self, tensor: Tensor, exact: Any) -> Digest:

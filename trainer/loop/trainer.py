@@ -250,7 +250,7 @@ class Trainer:
                 self._saving.await_commit()
             if rank == 0:
                 step = self._saver.committed[0]
-                message = f"{reason} It may have spoiled earlier steps, so the run goes back to step {step}."
+                message = f"The run goes back to step {step}, since later ones may be spoiled. {reason}"
                 self.events.record("rolled-back", message, step=step)
         if rank in outvoted.faults:
             raise outvoted.faults[rank] from None

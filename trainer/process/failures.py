@@ -5,7 +5,7 @@ import socket
 import traceback
 
 from trainer.config.credentials import secret_masker
-from trainer.errors import ConfigError, FatalError
+from trainer.errors import ConfigError, DisagreementError, FatalError, NodeFault
 from trainer.process.status import WorkerStatus
 from trainer.process.user_code import is_ours, is_users
 from trainer.run.records import Failure
@@ -48,7 +48,13 @@ _LOADER_FRAMES = re.compile(
 
 
 def describe_failure(error: BaseException, status: WorkerStatus) -> Failure:
-    if isinstance(error, FatalError):
+    if isinstance(error, NodeFault):
+        failure = Failure(
+            kind="exception", message=_text([str(error)]), fault=error.fault, finding=error.finding
+        )
+    elif isinstance(error, DisagreementError):
+        failure = Failure(kind="fatal", message=_text([str(error)]), finding=error.finding)
+    elif isinstance(error, FatalError):
         failure = Failure(
             kind="config" if isinstance(error, ConfigError) else "fatal", message=_text([str(error)])
         )

@@ -6,6 +6,8 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from trainer.errors import Fault
+
 FORMAT = 1
 """The version of the run folder and of its checkpoints."""
 
@@ -84,16 +86,16 @@ class Failure(Record):
     """The step in flight."""
     incident: str = ""
     """Shared by workers that failed together, which the budget counts once."""
+    fault: Fault | None = None
+    """What a check has found wrong with the worker's node."""
+    finding: str = ""
+    """What the workers disagreed on."""
     time: float = Field(default_factory=time.time)
 
     def __str__(self) -> str:
         places = {"rank": self.rank, "host": self.host, "step": self.step}
         where = ", ".join(f"{name} {value}" for name, value in places.items() if value is not None)
         return f"{self.message} ({where})" if where and self.kind != "config" else self.message
-
-
-Fault = Literal["setup", "start", "health", "crashes", "differs", "replica", "audit", "slow"]
-"""What can be wrong with a node."""
 
 
 class BadNode(Record):
@@ -106,6 +108,7 @@ class BadNode(Record):
     fault: Fault
     message: str
     step: int | None = None
+    finding: str = ""
     proven: bool = True
     """False until the same work has succeeded elsewhere. Till then the fault may be the task's."""
     time: float = Field(default_factory=time.time)

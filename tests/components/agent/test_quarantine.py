@@ -6,7 +6,7 @@ import urllib.request
 
 import pytest
 
-from tests.support.runs import LAUNCH, PROBE, assert_same_bits
+from tests.support.runs import LAUNCH, PATIENCE, PROBE, assert_same_bits
 from tests.support.tasks.ailing import Ailing
 from trainer.reporting.metrics.endpoint import open_endpoints
 
@@ -17,6 +17,7 @@ IS_NODE_1 = "grep -qzx node1 /proc/$PPID/cmdline"
 def ailing_run(make_run):
     def make(ailment=None, nodes=("node1",), size="2-3", **changes):
         run = make_run(task="ailing.py:Ailing", resources={"nodes": size}, **changes)
+        run.change(recovery={"join_window": "0.2s"} | changes.get("recovery", {}))
         shutil.copy(PROBE.with_name("ailing.py"), run.path.parent)
         run.change(args={"ailment": ailment, "nodes": nodes and list(nodes)})
         return run
@@ -26,20 +27,14 @@ def ailing_run(make_run):
 
 def assert_went_on_without(run, make_run, fault, node="node1"):
     status = run.status()
-    assert (status.state, [(one.node, one.fault) for one in status.set_aside]) == (
+    assert (status.state, [(one.node, one.fault) for one in status.bad_nodes]) == (
         "succeeded",
         [(node, fault)],
     )
     assert [event["node"] for event in run.events("set-aside")] == [node]
     (calm := make_run(steps=run.steps)).fit_task(Ailing)
     assert_same_bits(run.state(), calm.state())
-    return status.set_aside[0].message
-
-
-def train_on_all(run, workers):
-    """The nodes of a loaded machine may start further apart than the join window."""
-    run.change(recovery={"join_window": "120s"} if workers > 1 else {})
-    run.start()
+    return status.bad_nodes[0].message
 
 
 def finish_once_set_aside(run):
@@ -50,7 +45,7 @@ def finish_once_set_aside(run):
 @pytest.mark.services
 def test_a_node_whose_setup_fails_is_set_aside_and_the_status_and_a_metric_say_so(ailing_run, make_run):
     run = ailing_run(size="1-2", held=True, setup=[f"! {IS_NODE_1} || (echo no mount; false)"])
-    run.change(recovery={"max_failures": 0, "join_window": "0.1s"})
+    run.change(recovery={"max_failures": 0})
     run.start()
     run.wait_for(lambda: run.events("set-aside"), "its event")
     assert "node1" in (text := run.launcher("status").stdout) and "no mount" in text
@@ -65,33 +60,31 @@ def test_a_node_whose_setup_fails_is_set_aside_and_the_status_and_a_metric_say_s
 def test_a_setup_that_fails_everywhere_fails_the_run_and_blames_no_node(ailing_run):
     run = ailing_run(size="1-3", setup=["echo no such package; false"])
     assert "no such package" in run.submit(expect=1).stderr
-    assert run.status().set_aside == [] and not run.events("set-aside")
+    assert run.status().bad_nodes == () and not run.events("set-aside")
 
 
 @pytest.mark.long
 def test_a_task_that_no_node_can_import_fails_the_run_and_blames_no_node(make_run):
     run = make_run(resources={"nodes": "1-3"})
     run.append_to_task("\nimport no_such_module\n")
-    assert "no_such_module" in run.submit(expect=1).stderr
-    assert run.status().set_aside == []
+    assert "no_such_module" in run.submit(expect=2).stderr
+    assert run.status().bad_nodes == ()
 
 
 @pytest.mark.services
 def test_a_node_whose_data_cannot_be_read_is_set_aside_without_spending_the_budget(ailing_run, make_run):
     run = ailing_run("stale mount", size="1-2", held=True, recovery={"max_failures": 1})
-    train_on_all(run, 2)
-    run.wait_for(lambda: run.events("crash"), "the first crash")
-    run.wait_for(lambda: len(run._latest_group()) == 2 or run.events("set-aside"), "its replacement")
-    run.allow(20)
+    run.start_on(2)
+    run.allow(1)
+    run.wait_for(lambda: run.events("crash") and len(run._latest_group()) == 2, "a crash and a replacement")
+    run.allow(5)
     finish_once_set_aside(run)
     assert "Stale file handle" in assert_went_on_without(run, make_run, "crashes")
 
 
 @pytest.mark.long
 def test_a_node_with_other_labels_is_kept_out(ailing_run, make_run):
-    train_on_all(run := ailing_run("other labels", ["node0"]), 3)
-    run.change(recovery={"join_window": "5s"})
-    run.finish()
+    (run := ailing_run("other labels", ["node0"], recovery={"join_window": "20s"})).submit()
     assert "train_data" in assert_went_on_without(run, make_run, "differs", "node0")
 
 
@@ -99,8 +92,8 @@ def test_a_node_with_other_labels_is_kept_out(ailing_run, make_run):
 def test_after_a_bit_flips_in_one_of_three_replicas_the_run_goes_back_and_ends_identical(
     ailing_run, make_run
 ):
-    run = ailing_run("flipped bit", checkpoint={"permanent_every": "5 steps"})
-    train_on_all(run, 3)
+    run = ailing_run("flipped bit", held=True, checkpoint={"permanent_every": "5 steps"})
+    run.start_on(3)
     run.finish()
     assert "model/2.weight" in assert_went_on_without(run, make_run, "replica")
     assert [event["step"] for event in run.events("rolled-back")] == [10]
@@ -117,17 +110,17 @@ def test_an_audit_finds_wrong_gradients_and_the_run_ends_identical(
     ailing_run, make_run, ailment, every, rolled_back
 ):
     run = ailing_run(
-        ailment, recovery={"audit_every": f"{every} steps"}, checkpoint={"permanent_every": "5 steps"}
+        ailment, held=True, recovery={"audit_every": f"{every} steps"}, checkpoint={"permanent_every": "5 steps"}
     )
-    train_on_all(run, 3)
+    run.start_on(3)
     run.finish()
     assert_went_on_without(run, make_run, "audit")
     assert [event["step"] for event in run.events("rolled-back")] == rolled_back
 
 
-def on_node_1(run, code):
+def append(run, code):
     task = run.path.with_name("ailing.py")
-    task.write_text(f"{task.read_text()}\nif own_node() == 'node1':\n    {code}\n")
+    task.write_text(f"{task.read_text()}\n{code}\n")
 
 
 @pytest.mark.long
@@ -137,7 +130,8 @@ def test_a_node_that_fails_its_health_check_is_set_aside(ailing_run, make_run):
     site.mkdir()
     (site / "sitecustomize.py").write_text(
         "import os, sys\n"
-        "if 'forkserver' in ' '.join(sys.orig_argv) and b'node1' in open(f'/proc/{os.getppid()}/cmdline', 'rb').read():\n"
+        "parent = open(f'/proc/{os.getppid()}/cmdline', 'rb').read()\n"
+        "if 'forkserver' in ' '.join(sys.orig_argv) and b'node1' in parent:\n"
         "    import torch\n"
         "    torch.Tensor.__matmul__ = lambda a, b: torch.matmul(a, b) + a.is_floating_point()\n"
     )
@@ -150,25 +144,21 @@ def test_a_node_that_fails_its_health_check_is_set_aside(ailing_run, make_run):
 def test_a_node_that_cannot_start_is_set_aside_and_taken_back_once_it_can(ailing_run):
     run = ailing_run(size="1-2", held=True)
     (broken := run.notes / "broken").touch()
-    on_node_1(run, f"os.path.exists({str(broken)!r}) and __import__('no_such_module')")
+    append(run, f"if own_node() == 'node1' and os.path.exists({str(broken)!r}): import no_such_module")
     run.start()
     run.wait_for(lambda: run.events("set-aside"), "its event")
-    assert [one.fault for one in run.status().set_aside] == ["start"]
+    assert [one.fault for one in run.status().bad_nodes] == ["start"]
     broken.unlink()
     run.wait_for(lambda: run.events("taken-back"), "its return")
     run.finish()
-    assert run.status().set_aside == []
+    assert run.status().bad_nodes == ()
 
 
 @pytest.mark.long
 def test_a_node_that_only_slows_the_group_is_dropped(ailing_run, make_run):
-    run = ailing_run("slow", size="1-2", steps=300)
-    task = run.path.with_name("ailing.py")
-    task.write_text(
-        task.read_text()
-        + "\nfrom trainer.loop import balancer\nbalancer.SECONDS_PER_REVIEW, balancer.REVIEWS_BEFORE_DROP = 0, 10\n"
-    )
-    train_on_all(run, 2)
+    run = ailing_run("slow", size="1-2", steps=300, held=True)
+    append(run, "from trainer.loop import balancer as b; b.SECONDS_PER_REVIEW, b.REVIEWS_BEFORE_DROP = 0, 10")
+    run.start_on(2)
     run.finish()
     assert "times as long" in assert_went_on_without(run, make_run, "slow")
 
@@ -193,5 +183,16 @@ def test_a_sample_that_fails_on_every_node_is_the_tasks_fault_and_the_step_befor
     run = ailing_run(ailment, nodes=None, size="1-2", steps=205)
     output = run.submit(expect=1).stderr
     status = run.status()
-    assert (status.error.step, status.checkpoint_step, status.set_aside) == (201, 200, [])
+    assert (status.error.step, status.checkpoint_step, status.bad_nodes) == (201, 200, ())
     assert ("sample 2003 of train_data" if ailment == "poisoned sample" else "SIGABRT") in output
+
+
+@pytest.mark.long
+def test_two_newcomers_that_agree_outweigh_a_node_that_was_only_first(ailing_run):
+    run = ailing_run("other labels", ["node0"], size="1-3", held=True)
+    (gate := run.notes / "gate").touch()
+    append(run, f"while own_node() != 'node0' and os.path.exists({str(gate)!r}): time.sleep(0.05)")
+    run.start_on(1)
+    gate.unlink()
+    assert run.process.wait(PATIENCE) == 1
+    assert "A second node" in run.status().error.message

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from components.lifecycle.budget import backoff_seconds, streak
+from components.lifecycle.budget import backoff_seconds, is_the_nodes_fault, streak
 from trainer.run.records import Failure
 
 
@@ -23,6 +23,22 @@ def test_workers_that_fail_together_count_once_and_real_progress_clears_the_coun
     assert [failure.step for failure in streak([*together, crash(15, "c")])] == [15]
     # Going back to a checkpoint and forward again is no progress.
     assert len(streak([crash(50, "a"), crash(3, "b"), crash(45, "c")])) == 3
+
+
+@pytest.mark.parametrize(
+    ("crashes", "in_a_row", "forgiven", "expected"),
+    [
+        ("a5 a6 a7", 3, 9, True),
+        ("a5 a6", 2, 3, False),
+        ("a5 a9", 1, 1, True),
+        ("a5", 1, 0, False),
+        ("b5 a6", 1, 1, False),
+        ("a5 b5 a5", 3, 1, False),
+    ],
+)
+def test_a_node_is_blamed_if_it_keeps_failing_where_no_other_has(crashes, in_a_row, forgiven, expected):
+    failures = [crash(int(one[1]), str(i)).replace(node=one[0]) for i, one in enumerate(crashes.split())]
+    assert is_the_nodes_fault(failures[-1], failures, in_a_row, forgiven) == expected
 
 
 def test_the_first_restart_is_immediate_and_later_ones_back_off():

@@ -30,17 +30,20 @@ def test_of_three_nodes_the_odd_one_is_named_even_as_rank_0(make_run):
 
 
 def test_other_rounding_and_other_folders_are_no_difference(make_run):
-    assert train_ailing(run := make_run(steps=4), 2, "other rounding", ["node1"]) == []
+    run = make_run(steps=4)
+    assert train_ailing(run, 2, "other rounding", ["node1"]) == []
     assert run.status().state == "succeeded" and not run.events("task") + run.events("unrepeatable")
 
 
 def test_unseeded_initial_weights_still_train_with_a_warning(make_run):
-    assert train_ailing(run := make_run(steps=4), 2, "unseeded weights") == []
+    run = make_run(steps=4)
+    assert train_ailing(run, 2, "unseeded weights") == []
     assert "other values in self.model.0.bias" in run.events("task")[0]["message"]
 
 
 def test_data_that_differs_on_one_node_only_gets_a_warning(make_run):
-    assert train_ailing(run := make_run(steps=4), 2, "unseeded data") == []
+    run = make_run(steps=4)
+    assert train_ailing(run, 2, "unseeded data") == []
     (warning,) = run.events("unrepeatable")
     assert run.status().state == "succeeded" and "train_data comes out differently" in warning["message"]
 

@@ -36,7 +36,8 @@ def test_under_bitwise_no_difference_is_rounding(make_run):
 
 
 def test_a_plain_number_that_differs_gets_a_warning(make_run):
-    assert train_ailing(run := make_run(steps=2), 2, "counts samples") == []
+    run = make_run(steps=2)
+    assert train_ailing(run, 2, "counts samples") == []
     assert any("different values for task/seen" in event["message"] for event in run.events("task"))
 
 
