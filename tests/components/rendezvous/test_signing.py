@@ -12,11 +12,13 @@ from datetime import timedelta
 import pytest
 import torch
 from torch.distributed import HashStore
+from torch.distributed.elastic.utils.store import barrier
 
 from components.rendezvous.joining import Rendezvous
 from components.rendezvous.messages import Invitation, Rules, Verdict
 from components.rendezvous.network import LivenessServer, Network
 from components.rendezvous.signing import Key, SignedStore, fetch_key
+from components.rendezvous.transport import BackendStore
 from components.worker import process_group
 from tests.components.rendezvous import intruder
 from tests.support.runs import PATIENCE, wait_until
@@ -169,3 +171,12 @@ def test_an_intruder_neither_joins_nor_disturbs_a_run_and_a_real_newcomer_still_
         "submissions/000001/key"
     ]
     assert secret.decode() not in run.output()
+
+
+def test_torchruns_exit_barrier_works_through_a_signed_store():
+    """torchrun only logs an error of it."""
+    raw = HashStore()
+    one, other = (BackendStore(lambda: SignedStore(raw, KEY, {}), "torchrun") for _ in range(2))
+    with pytest.raises(RuntimeError):
+        barrier(one, 2, "exit", barrier_timeout=0.01)
+    barrier(other, 2, "exit", barrier_timeout=PATIENCE)
