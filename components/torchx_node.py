@@ -14,8 +14,8 @@ import threading
 import uuid
 from collections.abc import Iterator
 
-from components.agent.stopping import record_failure
 from components.agent.node import run_node
+from components.agent.stopping import record_failure
 from components.lifecycle import exit_codes
 from trainer.errors import ConfigError, FatalError
 from trainer.run import admission

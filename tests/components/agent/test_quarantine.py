@@ -110,7 +110,10 @@ def test_an_audit_finds_wrong_gradients_and_the_run_ends_identical(
     ailing_run, make_run, ailment, every, rolled_back
 ):
     run = ailing_run(
-        ailment, held=True, recovery={"audit_every": f"{every} steps"}, checkpoint={"permanent_every": "5 steps"}
+        ailment,
+        held=True,
+        recovery={"audit_every": f"{every} steps"},
+        checkpoint={"permanent_every": "5 steps"},
     )
     run.start_on(3)
     run.finish()
