@@ -29,7 +29,7 @@ class Journal:
     def __init__(self, publisher: Publisher, folder: str) -> None:
         self._publisher = publisher
         self._folder = folder
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
         self._segment, self._size = 0, 0
         self._lines: list[bytes] = []
         self._appended, self._written = 0, 0
@@ -42,10 +42,13 @@ class Journal:
     def append(self, row: Row) -> None:
         line = encode_row(row)
         with self._lock:
-            if self._size >= SEGMENT_BYTES:
-                self._segment, self._size, self._lines = self._segment + 1, 0, []
-            self._add(line)
+            self._take(line)
             self._publish()
+
+    def _take(self, line: bytes) -> None:
+        if self._size >= SEGMENT_BYTES:
+            self._segment, self._size, self._lines = self._segment + 1, 0, []
+        self._add(line)
 
     def _add(self, line: bytes) -> None:
         self._lines.append(line)
@@ -80,24 +83,23 @@ class BoundedJournal(Journal):
         self._newest: deque[bytes] = deque()
         self._newest_size, self._dropped, self._last_dropped = 0, 0, b""
 
-    def append(self, row: Row) -> None:
-        with self._lock:
-            if not self._newest and self._backlog < self._limit:
-                return super().append(row)
-            self._publish()  # That write closes the gap, even if no further row comes.
-            self._newest.append(line := encode_row(row))
-            self._newest_size += len(line)
-            while self._newest_size > SEGMENT_BYTES and len(self._newest) > 1:
-                self._last_dropped = self._newest.popleft()
-                self._newest_size -= len(self._last_dropped)
-                self._dropped += 1
-        return None
+    def _take(self, line: bytes) -> None:
+        if not self._newest and self._backlog < self._limit:
+            super()._take(line)
+            return
+        self._newest.append(line)
+        self._newest_size += len(line)
+        while self._newest_size > SEGMENT_BYTES and len(self._newest) > 1:
+            self._last_dropped = self._newest.popleft()
+            self._newest_size -= len(self._last_dropped)
+            self._dropped += 1
 
     @property
     def _backlog(self) -> int:
         return self._bytes_appended - self._bytes_written
 
     def _content(self, lines: list[bytes]) -> bytes:
+        """Closes the gap in the write itself, since no further row may come."""
         with self._lock:
             if lines is self._lines and self._backlog <= self._size:  # All earlier segments are written.
                 if self._dropped:
