@@ -35,6 +35,7 @@ class Quarantine:
     ) -> None:
         self._submission, self._node, self._stop = submission, node, stop
         self._log, self._events, self._metrics = log, events, metrics
+        self._machine = os.environ.get("LAUNCHER_MACHINE")
         self._failure: Failure | None = None
         self._next_look, self._deadline = 0.0, math.inf
         self.record: BadNode | None = None
@@ -63,9 +64,9 @@ class Quarantine:
         record = BadNode(
             node=self._node.name,
             host=self._node.host,
-            machine=os.environ.get("LAUNCHER_MACHINE"),
+            machine=self._machine,
             fault=fault,
-            message=failure.message,
+            message=self._log.masked(failure.message),
             step=failure.step,
             finding=failure.finding,
             proven=False,
@@ -129,4 +130,4 @@ class Quarantine:
         )
 
     def _is_own(self, record: BadNode) -> bool:
-        return (record.node, record.host) == (self._node.name, self._node.host)
+        return record.place == (self._node.name, self._node.host, self._machine)

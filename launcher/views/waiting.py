@@ -34,8 +34,10 @@ def follow(submission: Submission, scheduler: Scheduler, logs: Follower, show: S
         handle_is_alive = _is_alive(submission, scheduler, handle)
         try:
             status = brief_status(submission, scheduler)
-            lines = [display.log_line(row) for row in logs.read_by_time()]
+            for rows in logs.batches_by_time():
+                show(status, [display.log_line(row) for row in rows])
             handle = submission.handle() or handle
+            news = list(scheduler.replace_bad_nodes(submission, handle)) if handle and status.is_live else []
         except StorageError as error:
             if not handle_is_alive:
                 raise
@@ -43,9 +45,9 @@ def follow(submission: Submission, scheduler: Scheduler, logs: Follower, show: S
             reason = "storage"
         else:
             if status.is_live and status.reason and status.reason != reason:
-                lines.append(display.printable(f"{status.scheduler}: {status.reason}"))
+                news.append(status.reason)
             reason = status.reason
-            show(status, lines)
+            show(status, [display.printable(f"{status.scheduler}: {line}") for line in news])
             if not status.is_live:
                 # The nodes' last lines come a moment after the outcome, and after a failure so does a save.
                 ended_at = ended_at or time.monotonic()

@@ -344,7 +344,7 @@ def _submission_folder(number: int) -> str:
 
 
 def _bad_node_key(node: BadNode) -> str:
-    return f"set-aside/{hashlib.sha256(f'{node.node} {node.host}'.encode()).hexdigest()[:16]}.json"
+    return f"set-aside/{hashlib.sha256(repr(node.place).encode()).hexdigest()[:16]}.json"
 
 
 def _generation_key(generation: int) -> str:

@@ -113,9 +113,14 @@ class BadNode(Record):
     """False until the same work has succeeded elsewhere. Till then the fault may be the task's."""
     time: float = Field(default_factory=time.time)
 
+    @property
+    def place(self) -> tuple[str, str, str | None]:
+        """A node of the same name in another place is a replacement."""
+        return self.node, self.host, self.machine
+
     def __str__(self) -> str:
-        place = self.machine or self.host
-        return f"{self.node}{f' on {place}' * (place != self.node)}: {self.message}"
+        where = self.machine or self.host
+        return f"{self.node}{f' on {where}' * (where != self.node)}: {self.message}"
 
 
 class BestScore(Record):

@@ -5,6 +5,7 @@ W&B's client buffers rows, and loses them if it is killed. So only an orderly en
 
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
@@ -38,6 +39,8 @@ class WandbSink:
         # In the run's folder if that is a directory, so that offline files outlast the node.
         home = Path(os.environ.get("WANDB_DIR") or ("." if is_url(self._storage.url) else self._storage.url))
         for folder in home.glob(f"wandb/offline-run-*-{self._sent.id}"):
+            # W&B names a folder by the second, and would take this one over.
+            time.sleep(min(max(folder.stat().st_mtime + 1 - time.time(), 0), 1))
             if folder.name not in self._sent.folders:
                 shutil.rmtree(folder, ignore_errors=True)  # Cut short, and its rows are written again below.
         self._run = wandb.init(
