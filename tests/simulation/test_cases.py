@@ -125,6 +125,44 @@ def test_a_group_leaves_an_ended_generation_at_once_although_its_collectives_sti
     assert said(cluster, "is rank 1/2 of 2 at 1")
 
 
+def leave_rank_0_behind(seed):
+    """Rank 2 dies when rank 1 has finished a step. Under about half of the seeds, rank 0 then cannot."""
+
+    def script(cluster):
+        reach(cluster, 1)
+        first, second, third = sorted(cluster.living_workers(), key=lambda one: one.status.rank)
+        stepped = cluster.checks.stepped
+
+        def strike(worker, step):
+            stepped(worker, step)
+            if worker is second and first.step < step:
+                third.end()
+
+        cluster.checks.stepped = strike
+        cluster.wait_until(lambda: third.dead)
+
+    return Cluster(seed, script, resources=nodes("2-3")).run()
+
+
+def overtake_a_save(seed):
+    def script(cluster):
+        reach(cluster, 1)
+        (saving,) = cluster.living_workers()
+        cluster.wait_until(lambda: saving.program._trainer._saver.in_flight)
+        saving.node.freeze()
+        Node(cluster, "rival")
+        cluster.wait_until(lambda: said(cluster, " of 2 at "))
+        thaw(saving.node, cluster)
+
+    return Cluster(seed, script, resources=nodes(1)).run()
+
+
+@pytest.mark.parametrize("schedule", [leave_rank_0_behind, overtake_a_save])
+def test_the_rules_hold_in_windows_that_random_faults_rarely_hit(schedule):
+    for seed in range(1, 9):
+        assert said(schedule(seed), " of 2 at ")
+
+
 @pytest.mark.parametrize("fault", ["notice", "kill_node", "power_cut"])
 def test_a_spare_that_coordinates_notices_when_the_whole_group_is_gone(fault):
     def script(cluster):

@@ -12,6 +12,7 @@ import pytest
 from tests.simulation import checks
 from tests.simulation.cluster import Cluster
 from tests.simulation.faults import MOMENTS, Faults
+from tests.simulation.test_cases import leave_rank_0_behind, overtake_a_save
 from trainer.loop.sync import Synchronizer
 from trainer.run import catalog
 from trainer.run.folder import RunFolder
@@ -84,17 +85,16 @@ def wait_for_the_dead(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("plant", "rule"),
+    ("plant", "rule", "schedule"),
     [
-        (commit_without_a_fence, checks.ONE_GROUP),
-        (take_rank_0s_state, checks.NEWEST_WINS),
-        (prune_the_permanent_ones, checks.NOTHING_LOST),
-        (wait_for_the_dead, checks.ENDS),
+        (commit_without_a_fence, checks.ONE_GROUP, overtake_a_save),
+        (take_rank_0s_state, checks.NEWEST_WINS, leave_rank_0_behind),
+        (prune_the_permanent_ones, checks.NOTHING_LOST, run),
+        (wait_for_the_dead, checks.ENDS, run),
     ],
 )
-def test_a_planted_bug_is_caught_by_the_schedules_of_make_test(monkeypatch, plant, rule):
+def test_a_planted_bug_is_caught_by_the_schedules_of_make_test(monkeypatch, plant, rule, schedule):
     plant(monkeypatch)
-    with pytest.raises(checks.Violation, match=rule) as caught:
-        for seed in range(1, 300):
-            run(seed)
-    print(caught.value.__notes__)
+    with pytest.raises(checks.Violation, match=rule):
+        for seed in range(1, 300 if schedule is run else 9):
+            schedule(seed)

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from launcher.drill.faults import ALL_FAULTS
+from launcher.drill.faults import AILMENTS, ALL_FAULTS
 
 
 @pytest.mark.long
@@ -16,6 +16,16 @@ def test_a_short_soak_of_every_fault_ends_bit_identical(make_run, monkeypatch):
     assert findings["passed"] and findings["identical"]
     assert {blow["fault"] for blow in findings["blows"]} == set(ALL_FAULTS)
     assert not run.processes() and run.status() is None
+
+
+@pytest.mark.services
+def test_the_run_names_the_node_of_each_ailment_and_ends_bit_identical(make_run, monkeypatch):
+    monkeypatch.setattr("tests.support.runs.PATIENCE", 300)
+    kinds = [word for kind in AILMENTS for word in ("--kind", kind)]
+    findings = json.loads(make_run().launcher("drill", *kinds, "--faults", len(AILMENTS), "--json").stdout)
+
+    assert findings["passed"] and findings["identical"]
+    assert {blow["fault"] for blow in findings["blows"] if "node-" in blow["found"]} == set(AILMENTS)
 
 
 @pytest.mark.services
