@@ -39,7 +39,7 @@ class NodeFault(Exception):
     """A check has found this worker's node wanting. Its agent sets it aside, if the run can spare it."""
 
     def __init__(self, fault: Fault, message: str, finding: str = "") -> None:
-        """A `finding` that comes up again on another node is not the nodes' fault after all."""
+        """A `finding` that comes up on as many nodes as are left is not the nodes' fault after all."""
         super().__init__(message)
         self.fault, self.finding = fault, finding
 

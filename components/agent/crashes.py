@@ -13,7 +13,7 @@ from trainer.run.journal import EventLog
 from trainer.run.records import Failure
 from trainer.storage import StorageError
 
-_NOT_THE_NODES = "A second node has now been found with that, so the fault is unlikely to be theirs."
+_NOT_THE_NODES = "That has now been said of as many nodes as are left, so the fault is unlikely to be theirs."
 
 
 class CrashRecorder:
@@ -39,9 +39,15 @@ class CrashRecorder:
         trace = failure.traceback and self._log.masked(failure.traceback)
         failure = failure.replace(node=self._node, message=self._log.masked(failure.message), traceback=trace)
         with contextlib.suppress(StorageError):
-            failure = self._unless_it_recurs(failure)
-            if failure.fault and (self._quarantine.accuse(failure.fault, failure) or failure.fault == "slow"):
-                return 0
+            if failure.fault:
+                is_set_aside = self._quarantine.accuse(failure.fault, failure)
+                # Only after this node's record, so that the later of two at once sees both.
+                if self._is_widespread(failure.finding):
+                    message = f"{failure.message} {_NOT_THE_NODES}"
+                    self._stop.fail(failure.replace(kind="fatal", fault=None, message=message))
+                    return 0
+                if is_set_aside or failure.fault == "slow":
+                    return 0
         self._log.write(f"{self._node}/{local_rank}", f"{trace or ''}{failure}")
         self._metrics.count_crash(failure)
         self._events.record("crash", str(failure), quiet=True, failure=failure.model_dump())
@@ -59,14 +65,12 @@ class CrashRecorder:
     def _forgiven(self) -> int:
         return self._submission.config.recovery.max_failures
 
-    def _unless_it_recurs(self, failure: Failure) -> Failure:
-        if (
-            failure.fault
-            and failure.finding
-            and failure.finding in {one.finding for one in self._quarantine.others()}
-        ):
-            return failure.replace(kind="fatal", fault=None, message=f"{failure.message} {_NOT_THE_NODES}")
-        return failure
+    def _is_widespread(self, finding: str) -> bool:
+        if not finding:
+            return False
+        accused = 1 + sum(one.finding == finding for one in self._quarantine.others())
+        progress, each = self._submission.progress(), self._submission.config.resources.workers_per_node
+        return accused > 1 and accused * each >= (progress.world_size if progress else 0)
 
     def _count_start(self, failure: Failure, failed_starts: int) -> list[Failure]:
         """Empty if the run is not charged for it."""

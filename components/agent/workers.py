@@ -18,6 +18,7 @@ from trainer.process.status import Stop, WorkerStatus
 from trainer.reporting.metrics.collector import NodeCollector
 from trainer.run.folder import Submission
 from trainer.run.records import Failure
+from trainer.storage import StorageError
 
 TICK_SECONDS = 0.1
 
@@ -89,7 +90,7 @@ class Workers:
         self._liveness.living |= {member_id}
         try:
             slot.worker = WorkerProcess(assignment, lambda text: self._log.write(source, text))
-        except FatalError as error:  # The node's other workers still have to save.
+        except (FatalError, OSError, StorageError) as error:  # The node's other workers still have to save.
             self._liveness.living -= {member_id}
             slot.failed_starts += 1
             self._count(slot, describe_failure(error, WorkerStatus()), has_stepped=False)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Container
 from pathlib import Path
 
 from trainer.run.code import fetch, unpack
@@ -28,12 +29,13 @@ class CodeCopy:
         self._root, self._storage, self._digest = self._twin(code.root), storage, code.digest
         self.unpack()
 
-    def unpack(self) -> None:
-        """Also over what is left of an earlier copy."""
+    def unpack(self, only: Container[Path] | None = None) -> None:
+        """Also over what is left of an earlier copy. With `only`, no other file is touched."""
+        archive = retry_for(lambda: fetch(self._storage, self._digest), 60.0)
         self.home.mkdir(parents=True, exist_ok=True)
-        for link in [path for path in files_below(self._root) if path.is_symlink()]:
+        for link in filter(Path.is_symlink, files_below(self._root) if only is None else ()):
             link.unlink()  # Or a file could be written through it, into the original.
-        unpack(retry_for(lambda: fetch(self._storage, self._digest), 60.0), self._root)
+        unpack(archive, self._root, only)
         self._top_files = [path.name for path in self.home.iterdir() if path.is_file()]
         for folder in [Path(found) for found, _, _ in os.walk(self._root)]:
             self._link_what_was_left_out(folder)

@@ -65,30 +65,38 @@ def prepare(
             config = _with_reachable_weights(config, submission, copy)
         _enter(record.workdir, copy)
         commands, overlay = record.spec.get("setup"), scratch / "venv"
+        made_by_setup: set[Path] = set()
+        lost: set[Path] = set()  # Until all is back, since a try that fails may leave half a file.
 
         def set_up() -> str:
             if not commands:
                 return sys.executable
             shutil.rmtree(overlay, ignore_errors=True)  # Or pip would take half a package for installed.
+            before = _change_times(scratch)
             python = setup_commands.enter_overlay(overlay)
             for command in commands:
                 setup_commands.run_command(command, log, stopping)
             setup_commands.import_from_overlay(overlay)
+            made_by_setup.update(path for path, _ in _change_times(scratch) - before)
             return python
 
         def restore() -> None:
-            if all(map(os.path.lexists, files)):
+            lost.update(path for path in files if not os.path.lexists(path))
+            if not lost:
                 return
-            log(f"Files in {scratch} have been deleted, so this node gets ready again")
+            log(f"Files in {scratch} have been deleted, so this node makes them again")
+            needs_setup = not lost.isdisjoint(made_by_setup)
             with _unpacking():
                 claim(scratch)
                 if copy:
-                    copy.unpack()
+                    copy.unpack(None if needs_setup else lost)
             _enter(record.workdir, copy)
-            # The node's other workers may still have to save.
-            with contextlib.suppress(setup_commands.Interrupted):
-                set_up()
+            if needs_setup:
+                # The node's other workers may still have to save.
+                with contextlib.suppress(setup_commands.Interrupted):
+                    set_up()
             files[:] = files_below(scratch)
+            lost.clear()
 
         python, files = set_up(), files_below(scratch)
         _restorers.append(restore)
@@ -102,6 +110,10 @@ def restore_files() -> None:
     """Makes again what `prepare` has made, if any of it has been deleted. Call it before each new worker."""
     for restore in _restorers:
         restore()
+
+
+def _change_times(folder: Path) -> set[tuple[Path, int]]:
+    return {(path, path.lstat().st_ctime_ns) for path in files_below(folder)}
 
 
 @contextlib.contextmanager

@@ -65,7 +65,7 @@ class ScriptStatus:
 
     def stopped(self, how: Stop) -> None:
         """The last node of the group to stop records that the run has."""
-        self._publisher.flush()
+        self._publisher.flush("submissions")
         if self._place and not self._submission.outcome() and self._mark("stopped"):
             if how == Stop.CANCEL:
                 self._submission.end(Outcome(state="cancelled", progress=self._progress("stopping")))

@@ -36,7 +36,8 @@ def status_command(run: str, as_json: bool, watching: bool) -> None:
         with contextlib.suppress(KeyboardInterrupt):
             watch(find_submission(run))
         return
-    status = run_status(find_submission(run))
+    submission = find_submission(run)
+    status = run_status(submission).replace(damaged_records=tuple(submission.damaged_records()))
     print(status.model_dump_json(indent=2) if as_json else display.describe(status))
 
 

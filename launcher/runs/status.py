@@ -38,6 +38,7 @@ class RunStatus(Progress):
     """Why the latest resume was refused, which left the run as it was."""
     bad_nodes: tuple[BadNode, ...] = ()
     damaged_records: tuple[str, ...] = ()
+    """Only `launcher status` looks for them, since that takes many requests."""
 
     @property
     def is_live(self) -> bool:
@@ -76,11 +77,7 @@ def job_state(submission: Submission, scheduler: Scheduler | None = None) -> Job
 def run_status(submission: Submission, scheduler: Scheduler | None = None) -> RunStatus:
     submission = submission.unless_refused()
     status = brief_status(submission, scheduler)
-    facts: dict[str, Any] = {
-        "refusal": submission.refusal,
-        "bad_nodes": tuple(submission.bad_nodes()),
-        "damaged_records": tuple(submission.damaged_records()),
-    }
+    facts: dict[str, Any] = {"refusal": submission.refusal, "bad_nodes": tuple(submission.bad_nodes())}
     # A save may be committed after the last progress, and even after the outcome.
     if (status.state != "running" or status.stale) and (saved := _newest_checkpoint(submission)):
         facts |= {

@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import io
 import zlib
+from collections.abc import Container
 from pathlib import Path
 
 from backports import tarfile  # Debian 12's Python is older than tarfile's filters.
@@ -37,10 +38,11 @@ def fetch(storage: Storage, digest: str) -> bytes:
     return archive
 
 
-def unpack(archive: bytes, folder: Path) -> None:
+def unpack(archive: bytes, folder: Path, only: Container[Path] | None = None) -> None:
     with tarfile.open(fileobj=io.BytesIO(archive), mode="r:", encoding="utf-8") as members:
+        chosen = [one for one in members if only is None or folder / one.name in only]
         try:
-            members.extractall(folder, filter=_as_data_written_now)
+            members.extractall(folder, chosen, filter=_as_data_written_now)
         except tarfile.FilterError as error:
             raise FatalError(f"The frozen code is not safe to unpack: {error}") from error
 

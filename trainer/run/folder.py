@@ -165,7 +165,7 @@ class Submission:
         if cancel:
             self._mark("cancel")
             with contextlib.suppress(StorageError):  # For nodes of the first release, which know no mark.
-                self.storage.create("requests.json", Requests(cancel=True).encode())
+                self.storage.write("requests.json", self.requests().encode())
         if nodes:
             self.storage.write("requests.json", self.requests().replace(nodes=nodes).encode())
 

@@ -118,14 +118,15 @@ class DockerScheduler(Scheduler):
 
     def scale(self, submission: Submission, handle: dict[str, Any], nodes: int) -> None:
         """All containers exist from the start, so that no secret is needed to bring one back."""
-        existing = self._nodes(handle)
-        if removed := [f"node{index}" for index in range(nodes) if index not in existing]:
+        existing, idle = self._nodes(handle), {one.node for one in submission.bad_nodes()}
+        healthy = [one for one in range(submission.config.resources.nodes.max) if f"node{one}" not in idle]
+        if removed := [f"node{index}" for index in healthy[:nodes] if index not in existing]:
             raise ConfigError(
                 f"The container of {removed[0]} was removed. Cancel the run and submit it again."
             )
-        for index in range(nodes):
+        for index in healthy[:nodes]:
             self._engine.start(existing[index]["Id"])
-        self._stop([container for index, container in existing.items() if index >= nodes])
+        self._stop([existing[index] for index in healthy[nodes:] if index in existing])
 
     def logs(self, submission: Submission, handle: dict[str, Any]) -> Iterator[str]:
         with contextlib.suppress(FatalError):  # The engine may be gone, and the run's own logs still count.

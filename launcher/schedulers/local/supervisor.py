@@ -33,6 +33,10 @@ class NodeSlot:
     left: bool = False
     told: signal.Signals | None = None
 
+    @property
+    def name(self) -> str:
+        return f"node{self.index}"
+
 
 class Supervisor:
     def __init__(self, submission: Submission, gpus: Sequence[str] = ()) -> None:
@@ -42,6 +46,7 @@ class Supervisor:
             NodeSlot(index, Restarts(forgiven, RETURN_SECONDS)) for index in range(self._resources.nodes.max)
         ]
         self._wanted = len(self._slots)
+        self._set_aside: set[str] = set()
         self._gpus = gpus or (visible_gpus() if self._resources.gpus_per_node else [])
         self._ending: State | None = None
         self._error: Failure | None = None
@@ -54,20 +59,22 @@ class Supervisor:
         stop_signals.let_in()
         threading.Thread(target=self._watch_folder, name="folder-watch", daemon=True).start()
         while not self._ending or any(slot.agent for slot in self._slots):
+            wanted, idle = self._wanted, self._set_aside
+            serving = [slot for slot in self._slots if slot.name not in idle][:wanted]
             for slot in self._slots:
-                self._tend(slot)
-            if all(slot.left and not slot.agent for slot in self._slots[: self._wanted]):
+                self._tend(slot, is_wanted=slot in serving or slot.name in idle)
+            if all(slot.left and not slot.agent for slot in serving):
                 self._end("preempted")
             time.sleep(0.02)
         with contextlib.suppress(StorageError):
             # It stands only if the nodes have recorded none.
             self._submission.end(Outcome(state=self._ending, error=self._error))
 
-    def _tend(self, slot: NodeSlot) -> None:
-        unwanted = self._ending or slot.index >= self._wanted
+    def _tend(self, slot: NodeSlot, *, is_wanted: bool) -> None:
+        unwanted = self._ending or not is_wanted
         if slot.agent is None:
             if not unwanted and slot.restarts.due and not (slot.left and self._all_leaving):
-                slot.agent, slot.left, slot.told = self._start(slot.index), False, None
+                slot.agent, slot.left, slot.told = self._start(slot), False, None
                 slot.restarts.started()
         elif (code := slot.agent.poll()) is not None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -90,12 +97,12 @@ class Supervisor:
         elif slot.restarts.exhausted:
             self._end("failed", Failure(kind="lost", message=f"The agent keeps exiting with code {code}."))
 
-    def _start(self, index: int) -> subprocess.Popen[bytes]:
+    def _start(self, slot: NodeSlot) -> subprocess.Popen[bytes]:
         environment = os.environ | {"LAUNCHER_ADDRESS": "127.0.0.1"}
         if per_node := self._resources.gpus_per_node:
-            environment |= node_environment(self._gpus, per_node, index)
+            environment |= node_environment(self._gpus, per_node, slot.index)
         run = [self._submission.run.url, str(self._submission.number)]
-        options = ["--name", f"node{index}", "--nodes-on-host", str(len(self._slots)), "--lifeline"]
+        options = ["--name", slot.name, "--nodes-on-host", str(len(self._slots)), "--lifeline"]
         command = [*PYTHON, "-m", "components.agent", *run, *options]
         with stop_signals.held_back():
             return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, process_group=0)
@@ -104,8 +111,12 @@ class Supervisor:
         while True:
             time.sleep(0.5)
             with contextlib.suppress(StorageError):
-                self._wanted = self._submission.requests().nodes or self._wanted
-                progress = self._submission.progress() if any(slot.left for slot in self._slots) else None
+                wanted = self._submission.requests().nodes or self._wanted
+                some_left = any(slot.left for slot in self._slots)
+                if some_left or wanted < len(self._slots):  # Otherwise it is not worth a listing.
+                    self._set_aside = {one.node for one in self._submission.bad_nodes()}
+                self._wanted = wanted
+                progress = self._submission.progress() if some_left else None
                 self._all_leaving = progress is not None and progress.activity in ("stopping", "preempted")
 
     def _end(self, state: State, error: Failure | None = None) -> None:

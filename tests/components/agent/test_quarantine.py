@@ -2,11 +2,12 @@
 
 import re
 import shutil
+import signal
 import urllib.request
 
 import pytest
 
-from tests.support.runs import LAUNCH, PATIENCE, PROBE, assert_same_bits
+from tests.support.runs import LAUNCH, PATIENCE, PROBE, assert_same_bits, signal_family
 from tests.support.tasks.ailing import Ailing
 from trainer.reporting.metrics.endpoint import open_endpoints
 
@@ -121,6 +122,30 @@ def test_an_audit_finds_wrong_gradients_and_the_run_ends_identical(
     assert [event["step"] for event in run.events("rolled-back")] == rolled_back
 
 
+@pytest.mark.long
+def test_two_nodes_with_the_same_flipped_bit_are_set_aside_if_most_agree(ailing_run, make_run):
+    run = ailing_run("flipped bit", ["node1", "node3"], size="2-5", held=True)
+    run.change(checkpoint={"permanent_every": "5 steps"})
+    run.start_on(5)
+    run.finish()
+    assert sorted(one.node for one in run.status().bad_nodes) == ["node1", "node3"]
+    (calm := make_run(steps=run.steps)).fit_task(Ailing)
+    assert_same_bits(run.state(), calm.state())
+
+
+@pytest.mark.long
+def test_a_node_that_is_set_aside_counts_neither_for_a_scale_nor_for_a_notice_to_all(ailing_run):
+    run = ailing_run(size="1-3", held=True, setup=[f"! {IS_NODE_1.replace('node1', 'node0')}"])
+    run.start_on(2)
+    run.wait_for(lambda: run.events("set-aside"), "its event")
+    run.launcher("scale", 1)
+    run.wait_for(lambda: set(run.agents()) == {"node0", "node1"}, "node2 alone to go")
+    run.train(3)
+    signal_family(run.agents()["node1"], signal.SIGTERM)
+    run.finish(expect=1)
+    assert (run.status().state, run.status().checkpoint_step) == ("preempted", run.last_step())
+
+
 def append(run, code):
     task = run.path.with_name("ailing.py")
     task.write_text(f"{task.read_text()}\n{code}\n")
@@ -198,4 +223,4 @@ def test_two_newcomers_that_agree_outweigh_a_node_that_was_only_first(ailing_run
     run.start_on(1)
     gate.unlink()
     assert run.process.wait(PATIENCE) == 1
-    assert "A second node" in run.status().error.message
+    assert "as many nodes as are left" in run.status().error.message

@@ -60,6 +60,21 @@ def test_a_long_tmpdir_may_be_emptied_and_nothing_stays_behind(make_run, tempora
     run.assert_ended_as_if_undisturbed()
 
 
+@pytest.mark.long
+def test_a_node_that_has_lost_its_sockets_keeps_its_healthy_worker(make_run, temporary):
+    run = make_run(held=True, resources={"nodes": "1-2", "workers": 2})
+    run.start_on(4)
+    agent, (victim, healthy) = run.agents()["node0"], run.workers_of("node0")
+    shutil.rmtree(next(one for one in own_folders(agent) if one.parent != temporary))
+    victim.kill()
+    run.wait_for(
+        lambda: any("FileNotFound" in one["message"] for one in run.events("crash")), "a failed start"
+    )
+    assert agent.is_running() and healthy.is_running()
+    run.finish()
+    run.assert_ended_as_if_undisturbed()
+
+
 @pytest.mark.services
 def test_a_worker_that_holds_the_gil_goes_with_its_agent_and_at_a_second_ctrl_c(make_run, temporary):
     run = make_run(train={"loader_workers": 1})

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from components.preparation import prepare, scratch
+from components.preparation.node import restore_files
 from launcher.freezing.freezer import freeze
 from launcher.spec.model import load_spec
 from tests.support.runs import LAUNCHER
@@ -164,6 +165,26 @@ def test_another_version_is_a_warning_until_it_cannot_read_the_settings(make_run
         prepare(type(submission)(submission.run, submission.record)),
     ):
         pass
+
+
+def test_a_deleted_file_comes_back_alone_and_setup_runs_again_only_for_its_own(
+    make_run, temporary, monkeypatch
+):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr("multiprocessing.set_executable", lambda _: None)
+    run, lines = make_run(setup='echo " and patched" >> "$LAUNCHER_CODE/b.txt"'), []
+    for name in ("a.txt", "b.txt"):
+        run.path.with_name(name).write_text("frozen")
+    with prepare(submitted(run), lines.append):
+        home = Path(os.environ["LAUNCHER_CODE"])
+        untouched = (home / "probe.py").stat().st_ctime_ns
+        for name, setups in (("a.txt", 1), ("b.txt", 2)):
+            assert (home / "probe.py").stat().st_ctime_ns == untouched
+            (home / name).unlink()
+            restore_files()
+            assert (home / "a.txt").read_text() == "frozen"
+            assert (home / "b.txt").read_text() == "frozen and patched\n"
+            assert sum(line.startswith("$ ") for line in lines) == setups
 
 
 def test_only_the_folders_of_killed_nodes_are_swept(temporary):

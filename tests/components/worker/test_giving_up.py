@@ -73,7 +73,8 @@ GATED_VALIDATION = """
 
 def evaluate(self, batch, source, real=Probe.evaluate):
     first = int(batch["id"][0])
-    self.note("scored", first, os.getpid())
+    self.note("scored", first, os.getpid(), time.time_ns())
+    time.sleep(0.5 * (first >= 30))
     while first in (8, 28) and (self.notes / "gate").exists():
         time.sleep(0.01)
     return real(self, batch, source)
@@ -98,7 +99,7 @@ def validating(make_run):
 @pytest.mark.services
 def test_a_loss_during_a_validation_is_noticed_at_once_and_the_scored_batches_are_kept(validating):
     run, generation = validating, validating.folder.latest_generation()
-    scorers = dict(map(int, row.split()) for row in run.noted("scored"))
+    scorers = dict(map(int, row.split()[:2]) for row in run.noted("scored"))
     os.kill(scorers[0], signal.SIGKILL)
     run.wait_for(lambda: run.folder.latest_generation() > generation, "the replacement's claim")
     (run.notes / "gate").unlink()
@@ -106,7 +107,8 @@ def test_a_loss_during_a_validation_is_noticed_at_once_and_the_scored_batches_ar
 
     scored = [int(row.split()[0]) for row in run.noted("scored")]
     assert sorted(scored) == sorted([*range(0, 37, 2), *range(0, 10, 2)])
-    assert scored.index(30) > scored.index(0, 10) or run.events("group")[-1]["world_size"] == 2
+    last_began = int(run.noted("scored")[scored.index(36)].split()[2]) / 1e9
+    assert last_began > next(one["time"] for one in run.events("group") if one["generation"] > generation)
     assert run.history("validation")[0]["scores"] == run.undisturbed().history("validation")[0]["scores"]
 
 

@@ -83,6 +83,10 @@ class Ailing(Task):
         if self.has("one wrong gradient") and self.context.step == 7:
             self.ailment = None
             return gradient * 1.5
+        if self.has("last bit of a gradient") and self.context.step == 7:
+            gradient = gradient.contiguous().clone()
+            gradient.view(torch.int32)[0, 0] ^= 1
+            return gradient
         return None
 
     def after_step(self, step):

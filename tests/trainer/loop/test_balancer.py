@@ -2,6 +2,7 @@
 
 import itertools
 
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -54,3 +55,12 @@ def test_a_slow_rank_0_keeps_one_micro_batch_and_no_bit_changes(make_run):
     calm.fit_task(Ailing)
     assert (run.events("balanced")[0]["shares"], plain.events("balanced")) == ([1, 4], [])
     assert_same_bits(run.state(), calm.state())
+
+
+def test_without_bitwise_it_is_opt_in_and_changes_only_the_rounding(make_run):
+    run, calm = make_run(steps=12, train={"bitwise": False, "balance": True}), make_run(steps=12)
+    spec = run.spec | {"args": {"ailment": "slow", "nodes": ["node1"]}}
+    assert fit_on(2, Ailing, spec, reviewing_often) == [0, 0]
+    calm.fit_task(Ailing)
+    assert run.events("balanced")[0]["shares"] == [5, 0]
+    torch.testing.assert_close(run.state()["model"], calm.state()["model"])

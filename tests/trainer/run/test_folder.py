@@ -35,6 +35,7 @@ def test_a_cancel_passes_between_this_release_and_the_first(tmp_path):
     old, new = new_submission(tmp_path), new_submission(tmp_path)
     old.storage.write("requests.json", b'{"cancel":true,"nodes":2}')
     assert old.requests() == Requests(cancel=True, nodes=2)
+    new.request(nodes=2)
     new.request(cancel=True)
     assert Requests.model_validate_json(new.storage.read("requests.json")).cancel
 

@@ -25,6 +25,7 @@ def test_an_audited_run_ends_with_the_same_bits(make_run, workers):
     [
         (3, "wrong gradients", False),
         (2, "one wrong gradient", True),
+        (3, "last bit of a gradient", True),
         pytest.param(4, "one wrong gradient", False, marks=pytest.mark.long),
     ],
 )
