@@ -34,9 +34,10 @@ def evaluate(config: Config, catalog: Catalog, manifest: Manifest) -> dict[str, 
         if not workload.val_sources:
             raise ConfigError("The task has no val_data to evaluate on.")
         saved = read_state(catalog, manifest)
-        TrainState(workload).load_for_scoring(saved)
+        state = TrainState(workload)
+        state.load_for_scoring(saved)
         load_weights(workload.task.model, scored_weights(saved))
-        validated = validate(workload, Group(device=runtime.device), WorkerStatus(), {})
+        validated = validate(workload, state, Group(device=runtime.device), WorkerStatus())
         assert validated
         return validated.scores
     finally:

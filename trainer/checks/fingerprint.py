@@ -40,10 +40,10 @@ class Fingerprint(NamedTuple):
     """Sources that gave another sample on a second reading. Their samples are left out."""
 
 
-def take_fingerprint(workload: Workload) -> Fingerprint:
+def take_fingerprint(workload: Workload, modules: Mapping[str, nn.Module]) -> Fingerprint:
     settings = {name: Digest(hashed(value)) for name, value in workload.identity().items()}
     samples, unrepeatable = _probe(workload)
-    return Fingerprint(settings, samples, *_describe_modules(workload), unrepeatable)
+    return Fingerprint(settings, samples, *_describe_modules(modules), unrepeatable)
 
 
 def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
@@ -89,24 +89,30 @@ def _jobs(split: Any, name: str, length: int, count: int) -> Iterator[MicroBatch
         yield MicroBatch(split, name, [index], seeds.derive("probe", index))
 
 
-def _describe_modules(workload: Workload) -> tuple[Digests, Digests, Digests]:
+def _describe_modules(modules: Mapping[str, nn.Module]) -> tuple[Digests, Digests, Digests]:
     unsaved: Digests = {}
     frozen: Digests = {}
     initial: Digests = {}
     tensors: list[tuple[Digests, str, Tensor]] = []
-    attributes = {"model": workload.task.model} | vars(workload.task)
-    for top, module in attributes.items():
-        if not isinstance(module, nn.Module):
-            continue
+    for top, module in modules.items():
         own, saved = [*module.named_parameters(), *module.named_buffers()], module.state_dict().keys()
         layers = [type(layer).__name__ for layer in module.modules()]
         unsaved[f"the layers of self.{top}"] = Digest(hashed([layers, [name for name, _ in own]]))
+        constants = _frozen_in(module)
         for name, tensor in own:
-            is_frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
             if is_dense(tensor) and not nn.parameter.is_lazy(tensor):
-                kind = frozen if is_frozen else initial if name in saved else unsaved
+                kind = unsaved if name not in saved else frozen if tensor in constants else initial
                 tensors.append((kind, f"self.{top}.{name}", tensor))
     sketches = read_all([sketch(tensor) for _, _, tensor in tensors])
     for (kind, name, tensor), numbers in zip(tensors, sketches, strict=True):
         kind[name] = Digest(hashed([tensor.dtype, list(tensor.shape)]), [numbers])
     return unsaved, frozen, initial
+
+
+def _frozen_in(module: nn.Module) -> set[Tensor]:
+    """Also the buffers of its parts that are frozen as a whole, such as a teacher's running statistics."""
+    frozen: set[Tensor] = {one for one in module.parameters() if not one.requires_grad}
+    for part in module.modules():
+        if (parameters := set(part.parameters())) and parameters <= frozen:
+            frozen.update(part.buffers())
+    return frozen

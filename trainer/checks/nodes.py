@@ -1,8 +1,10 @@
 """Keeps out a node that has built another task than the rest, as from a stale mount."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+from torch import nn
 
 from trainer.checks.fingerprint import Digests, Fingerprint, differences, take_fingerprint
 from trainer.distributed.group import Group
@@ -14,10 +16,10 @@ _WAY_OUT = "If the task draws that at random, seed it. recovery.compare_nodes: f
 
 
 class NodeCheck:
-    def __init__(self, workload: Workload, submission: int) -> None:
+    def __init__(self, workload: Workload, modules: Mapping[str, nn.Module], submission: int) -> None:
         self._workload, self._submission = workload, submission
         is_on = workload.config.recovery.compare_nodes
-        self._own = take_fingerprint(workload) if is_on else Fingerprint({}, {}, {}, {}, {}, [])
+        self._own = take_fingerprint(workload, modules) if is_on else Fingerprint({}, {}, {}, {}, {}, [])
         self.hash = hashed(self._own)
         """If all of a group's are equal, there is nothing to `compare`."""
         self._samples = self._own.samples

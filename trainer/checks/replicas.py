@@ -49,6 +49,10 @@ class ReplicaCheck:
             name: (list(one.shape), total) for (name, one), total in zip(tensors.items(), sums, strict=True)
         }
         values = _plain_values_in(saved or {})
+        # A task's own counters, and a generator's state, which the trainer seeds anew for each micro-batch.
+        for name in [name for name in exact if name.startswith("task/")]:
+            if not tensors[name].is_floating_point():
+                values[name] = str(exact.pop(name))
         hashes = group.gather(saved and (digests.hashed(exact), digests.hashed(values)))
         ranks = [rank for rank, two in enumerate(hashes) if two]
         if len({hashes[rank][0] for rank in ranks}) > 1:
@@ -71,7 +75,13 @@ class ReplicaCheck:
     def refuse_non_finite(self, saved: Mapping[str, Any]) -> None:
         # What a task's own `state_dict` returns may hold a placeholder at any time.
         tensors = _tensors_in({part: state for part, state in saved.items() if part != "task"})
-        if names := [name for name in _not_finite(tensors) if name not in self._may_be_infinite]:
+        names = [
+            name
+            for name in _not_finite(tensors)
+            # A copy of the model has its masks too.
+            if self._may_be_infinite.isdisjoint([name, f"model/{name.rpartition('/')[2]}"])
+        ]
+        if names:
             self._state.is_sound = False
             raise NonFiniteError(
                 f"{names[0]} is not finite after step {self._state.step}, so that step is not saved"

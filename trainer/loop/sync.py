@@ -38,7 +38,7 @@ class Synchronizer:
     ) -> None:
         self._run, self._workload, self._state = submission.run, workload, state
         self._saver, self._reporter, self._status = saver, reporter, status
-        self._node, self.nodes = node, NodeCheck(workload, submission.number)
+        self._node, self.nodes = node, NodeCheck(workload, state.attributes.modules(), submission.number)
         self._replicas = ReplicaCheck(workload, state)
         self.lineage = 0
         """The last generation whose state this worker had; 0 while it has none."""

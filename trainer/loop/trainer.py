@@ -102,11 +102,17 @@ class Trainer:
         holds = observer.holds if observer else lambda _: False
         self.voter = Voter(submission, self.state, status, self._saver, self.reporter, self._balancer, holds)
         self._saving = Saving(
-            workload, self.state, status, self._saver, self._synchronizer, self.voter, self._meter
+            workload,
+            self.state,
+            status,
+            self._saver,
+            self._synchronizer,
+            self.voter,
+            self.reporter,
+            destination.catalog,
         )
         self._group = Group()
         self._short_of_nodes_since: float | None = None
-        self._awaits_audit = False
 
     @property
     def has_state(self) -> bool:
@@ -160,7 +166,7 @@ class Trainer:
         self._group = self.voter.group = group
         self._synchronizer.sync(group)
         self._balancer.attach(group)
-        self._awaits_audit = self._is_unaudited(self.state.step)
+        self._saving.awaits_audit = self._is_unaudited(self.state.step)
 
     def _loop_or_save(self, group: Group) -> Exit:
         try:
@@ -199,7 +205,7 @@ class Trainer:
                 return Exit.NEWCOMERS
             if votes.save_first:
                 self._saving.save_now()
-            self._saving.save_if_due(votes, required=not group.enough, awaits_audit=self._awaits_audit)
+            self._saving.save_if_due(votes, required=not group.enough)
             if not group.enough:
                 votes = self._wait_for_nodes()
                 continue
@@ -211,10 +217,13 @@ class Trainer:
         audited = is_audited(self.workload, step, before_a_save=saver.owed and not saver.in_flight)
         try:
             result = self._stepper.step(lambda: self.voter.cast(step), audited=audited)
-        except Outvoted as outvoted:
-            outvoted.taints_state = self._awaits_audit and saver.committed[0] < self.state.step
+        except Exception as error:
+            if self._stepper.has_failed_its_audit and self._saving.awaits_audit:
+                self._saving.roll_back(f"The audit of step {step} has failed.", past_unaudited=True)
+                if isinstance(error, GroupBroken):
+                    raise StateDiscarded("An audit failed, and a worker was lost meanwhile.") from None
             raise
-        self._awaits_audit = self._is_unaudited(step) and not audited
+        self._saving.awaits_audit = self._is_unaudited(step) and not audited
         if self._observer:
             self._observer.stepped(group, step)
         self.reporter.observe(int(result.votes.unwritten_rows))
@@ -233,8 +242,8 @@ class Trainer:
         return result.votes
 
     def _is_unaudited(self, step: int) -> bool:
-        return bool(self.workload.config.recovery.audit_every and step) and not is_audited(
-            self.workload, step
+        return bool(
+            self.workload.config.recovery.audit_every and step and not is_audited(self.workload, step)
         )
 
     def _part(self) -> Exit:
@@ -245,16 +254,10 @@ class Trainer:
     def _obey(self, outvoted: Outvoted) -> NoReturn:
         rank, reason = self._group.rank, str(next(iter(outvoted.faults.values())))
         if outvoted.taints_state:
-            self.state.is_sound = False
-            with contextlib.suppress(GroupBroken):
-                self._saving.await_commit()
-            if rank == 0:
-                step = self._saver.committed[0]
-                message = f"The run goes back to step {step}, since later ones may be spoiled. {reason}"
-                self.events.record("rolled-back", message, step=step)
+            self._saving.roll_back(reason)
         if rank in outvoted.faults:
             raise outvoted.faults[rank] from None
-        raise StateDiscarded(reason) if outvoted.taints_state else GroupBroken from None
+        raise GroupBroken if self.state.is_sound else StateDiscarded(reason) from None
 
     def _count_flops(self, step: StepPlan) -> None:
         self._status.expect(self.workload.config.recovery.slow_timeout)
@@ -291,7 +294,7 @@ class Trainer:
         self._stepper.release_loader()
         self.workload.enter(step)
         with self.state.scoring():
-            validated = validate(self.workload, self._group, self._status, self.state.scored)
+            validated = validate(self.workload, self.state, self._group, self._status)
         if validated:
             board.add_scores(step, validated.scores, settings.best)
             if settings.early_stop and self.workload.earliest_stop <= step < self.workload.total_steps:

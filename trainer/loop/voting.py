@@ -35,7 +35,7 @@ class Voter:
         self._deadly_steps: set[int | None] = set()
         """A step that has killed a worker may kill all the others, and the dead cannot save."""
         with contextlib.suppress(StorageError, DamagedRecord):
-            self._deadly_steps = {failure.step for failure in submission.failures()}
+            self._deadly_steps = {failure.step for failure in submission.failures() if not failure.fault}
 
     def cast(self, step: int) -> Votes:
         """For the boundary after that step."""

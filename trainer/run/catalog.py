@@ -1,6 +1,7 @@
 """Which checkpoints a run has, and which of them stay."""
 
 import hashlib
+import itertools
 import json
 import re
 from collections.abc import Iterable, Sequence
@@ -79,6 +80,11 @@ class Manifest(Versioned):
         """An extra key, since a declared one would change the checksum of a manifest without it."""
         saved = (self.model_extra or {}).get("ledger")
         return Ledger.model_validate(saved) if saved else None
+
+    @property
+    def is_unaudited(self) -> bool:
+        """The run audits, and had to save this step without, as for a preemption."""
+        return bool((self.model_extra or {}).get("unaudited"))
 
     def with_ledger(self, ledger: Ledger) -> Self:
         return self.replace(ledger=ledger.model_dump())
@@ -165,6 +171,23 @@ class Catalog:
         if hashlib.sha256(buffer).hexdigest() != stored.sha256:
             raise Damaged(f"{key} does not match its checksum")
 
+    def discard_unaudited(self, generation: int) -> int:
+        """After that generation has failed an audit. Returns the step of the newest checkpoint that stays."""
+        contents = {found: keys for found, keys in self.contents().items() if found.generation <= generation}
+        manifests = list(
+            self.readable(found for found, keys in contents.items() if found.manifest_key in keys)
+        )
+        spoiled = [one.id for one in itertools.takewhile(lambda one: one.is_unaudited, manifests)]
+        if spoiled and len(spoiled) == len(manifests):
+            raise CheckpointError(
+                "An audit has failed, and the faulty node may have spoiled all of the run's checkpoints, "
+                "since none is of an audited step. To start from zero, give the run a new name or delete "
+                f"{self.storage.url}."
+            )
+        self.storage.delete(found.manifest_key for found in spoiled)
+        self.storage.delete(key for found in spoiled for key in contents[found])
+        return manifests[len(spoiled)].step if manifests else 0
+
     def prune(self, newest: CheckpointId, keep: int) -> None:
         """Deletes what `newest` makes needless. Nothing newer is touched, so a stale writer does no harm."""
         sweeping = newest.generation != self._next_sweep[0] or newest.serial >= self._next_sweep[1]
@@ -195,13 +218,14 @@ class Catalog:
 
 
 def retained(newest_first: Sequence[Manifest], keep: int) -> set[CheckpointId]:
-    """The last `keep` steps, each best and the permanent ones, in their newest copy."""
+    """The last `keep` steps, each best, the permanent ones and the last audited one, in their newest copy."""
     by_step: dict[int, CheckpointId] = {}
     for manifest in newest_first:
         by_step.setdefault(manifest.step, manifest.id)
     steps = {*list(by_step)[:keep], *newest_first[0].best.values()}
     steps.update(manifest.step for manifest in newest_first if manifest.permanent)
-    return {by_step[step] for step in steps if step in by_step}
+    audited = [manifest.id for manifest in newest_first if not manifest.is_unaudited]
+    return {by_step[step] for step in steps if step in by_step} | set(audited[:1])
 
 
 def _best_step(manifest: Manifest, score: str) -> int:

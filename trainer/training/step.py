@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from trainer import torch_private
 from trainer.data.plan import StepPlan
-from trainer.devices.runtime import modules_of
 from trainer.distributed.bitwise import TreeSum
 from trainer.distributed.engine_group import default_group_hidden
 from trainer.distributed.gradients import AllReduceSum, GradientSum, LocalSum
@@ -47,12 +46,18 @@ class Stepper:
         self._sums: dict[str | None, tuple[list[Tensor], GradientSum]] = {}
         self._tried: set[str] = set()
         """The sources of which this worker has done a step."""
+        self._audit: Audit | None = None
+
+    @property
+    def has_failed_its_audit(self) -> bool:
+        """Whether the last step that was tried has shown a difference, however it ended."""
+        return self._audit is not None and self._audit.has_failed
 
     def attach(self, group: Group) -> None:
         """Buffers are made anew, since a broken group's collectives may yet write into the old ones."""
         self._group, self._tally = group, Tally(group)
         self._make_sums()
-        self._buffers = Buffers(nn.ModuleList(modules_of(self._workload.task)), group)
+        self._buffers = Buffers(nn.ModuleList(self._state.attributes.modules().values()), group)
         self.release_loader()
 
     def release_loader(self) -> None:
@@ -62,7 +67,7 @@ class Stepper:
         started = time.perf_counter()
         workload, state = self._workload, self._state
         result = StepResult(workload.plan.step(step := state.step + 1))
-        self._status.step = step
+        self._status.step, self._audit = step, None
         workload.enter(step)
         is_first = result.plan.source not in self._tried
         terms: dict[str, tuple[float, float]] = {}
@@ -124,7 +129,7 @@ class Stepper:
         )
         try:
             if self._audit:
-                passes = self._audit.begin(passes, state.parameters, self._compute)
+                passes = self._audit.begin(passes, parameters, self._compute, self._drop_gradients)
             busy, waited = workload.runtime.stopwatch(), result.communication_seconds
             self._compute(passes)
             busy.stop()

@@ -26,6 +26,7 @@ from trainer.training.scoreboard import qualified
 from trainer.training.scoring.columns import BatchScores, off_device, refuse_non_finite_loss, summarize
 from trainer.training.scoring.leftovers import Leftovers
 from trainer.training.scoring.metric_objects import Contribution
+from trainer.training.state import TrainState
 from trainer.training.workload import Workload
 
 _ALONE = "evaluate() keeps state, so one worker scores the whole set. Return columns to share that work."
@@ -41,14 +42,13 @@ class Validated:
     """On rank 0 only."""
 
 
-def validate(
-    workload: Workload, group: Group, status: WorkerStatus, kept: dict[str, Scored]
-) -> Validated | None:
+def validate(workload: Workload, state: TrainState, group: Group, status: WorkerStatus) -> Validated | None:
     """None if a worker was asked to stop meanwhile, since a validation may outlast the grace period.
 
-    `kept` holds, by set, what earlier tries have scored. So faults cannot keep a validation from ending.
+    `state.scored` holds what earlier tries have scored. So faults cannot keep a validation from ending.
     """
-    buffers = Buffers(nn.ModuleList(modules_of(workload.task)), group)
+    kept = state.scored
+    buffers = Buffers(nn.ModuleList(state.attributes.modules().values()), group)
     with contextlib.ExitStack() as unless_done:
         unless_done.callback(buffers.assign, buffers.copies())
         with _evaluating(workload.task), default_group_hidden(), contextlib.ExitStack() as at_end:

@@ -172,11 +172,13 @@ def test_a_deleted_file_comes_back_alone_and_setup_runs_again_only_for_its_own(
 ):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr("multiprocessing.set_executable", lambda _: None)
-    run, lines = make_run(setup='echo " and patched" >> "$LAUNCHER_CODE/b.txt"'), []
+    run, lines = make_run(setup='echo " and patched" >> b.txt'), []
     for name in ("a.txt", "b.txt"):
         run.path.with_name(name).write_text("frozen")
-    with prepare(submitted(run), lines.append):
-        home = Path(os.environ["LAUNCHER_CODE"])
+    submission = submitted(run)
+    shutil.rmtree(run.path.parent)  # So that setup runs in the copy.
+    with prepare(submission, lines.append):
+        home = Path.cwd()
         untouched = (home / "probe.py").stat().st_ctime_ns
         for name, setups in (("a.txt", 1), ("b.txt", 2)):
             assert (home / "probe.py").stat().st_ctime_ns == untouched

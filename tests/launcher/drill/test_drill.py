@@ -25,7 +25,7 @@ def test_the_run_names_the_node_of_each_ailment_and_ends_bit_identical(make_run,
     findings = json.loads(make_run().launcher("drill", *kinds, "--faults", len(AILMENTS), "--json").stdout)
 
     assert findings["passed"] and findings["identical"]
-    assert {blow["fault"] for blow in findings["blows"] if "node-" in blow["found"]} == set(AILMENTS)
+    assert {blow["fault"] for blow in findings["blows"] if "node" in blow["found"]} == set(AILMENTS)
 
 
 @pytest.mark.services
@@ -67,6 +67,8 @@ class Counting(Probe):
 def test_the_shortest_drill_finds_hidden_state_in_an_attribute_and_a_score(make_run):
     run = make_run(task="probe.py:Counting")
     run.append_to_task(HIDDEN_COUNTER)
-    findings = json.loads(run.launcher("drill", "--nodes", 2, "--faults", 1, "--json", expect=1).stdout)
+    # A fault that replaces a worker would have the run's own check find the attribute, and end the drill.
+    fault = ["--faults", 1, "--kind", "freeze-node", "--set", "recovery.heartbeat_timeout=2s"]
+    findings = json.loads(run.launcher("drill", "--nodes", 2, *fault, "--json", expect=1).stdout)
     assert findings["largest_difference"] == 0
     assert {"attributes/copy/bias", "scores/step 18/updates"} <= set(findings["differing"])

@@ -58,8 +58,11 @@ class Ailing(Task):
         self.model.register_buffer("mask", torch.full((2,), -torch.inf))
         self.model.register_buffer("table", torch.ones(3) + self.has("other table"), persistent=False)
         self.teacher = nn.Linear(4, 4).requires_grad_(False)
+        self.helpers = [nn.BatchNorm1d(4).requires_grad_(False)]
         if self.has("other teacher"):
             self.teacher.weight.mul_(2)
+        if self.has("other statistics"):
+            self.helpers[0].running_mean += 1
         if self.has("unseeded weights"):
             self.model[0].bias.data += np.random.default_rng().normal()
         self.train_data = Source(Rows(self), shuffle=False)
@@ -74,6 +77,8 @@ class Ailing(Task):
         if self.has("slow"):
             time.sleep(0.03)
         self.model.norm(batch[0])
+        if self.has("helper in a list"):
+            self.helpers[0](batch[0])
         outputs = self.model[2](self.model[1](self.model[0](batch[0])))
         return cross_entropy(outputs + self.teacher(batch[0]).tanh(), batch[1])
 
@@ -99,7 +104,9 @@ class Ailing(Task):
             weight.view(torch.int32)[0, 0] ^= 2
 
     def state_dict(self):
-        return {"seen": self.seen}
+        return {"seen": self.seen} | (
+            {"rng": torch.get_rng_state()} if self.has("saves its generator") else {}
+        )
 
     def load_state_dict(self, state):
         self.seen = state["seen"]

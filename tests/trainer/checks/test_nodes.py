@@ -11,6 +11,7 @@ from tests.support.tasks.ailing import Ailing
     [
         ("other labels", " of train_data"),
         ("other teacher", "self.teacher.weight"),
+        ("other statistics", "self.helpers.0.running_mean"),
         pytest.param("other table", "self.model.table", marks=pytest.mark.long),
         pytest.param("a sample less", "the length of train_data", marks=pytest.mark.long),
     ],

@@ -1,11 +1,17 @@
 """No checkpoint holds state that the workers dispute, or that is not finite."""
 
+import copy
+
 import pytest
 import torch
 
-from tests.support.groups import train_ailing
+from tests.support.groups import fit_on, train_ailing
+from tests.support.runs import assert_same_bits
 from tests.support.tasks.ailing import Ailing
+from trainer import Task
+from trainer.checkpoint.restore import read_state
 from trainer.errors import NonFiniteError
+from trainer.run.catalog import Catalog
 
 SAVED = {"every": "5 steps"}
 
@@ -48,3 +54,33 @@ def test_an_infinite_running_variance_fails_the_run_and_keeps_the_last_good_chec
     assert (run.status().state, run.checkpoint_steps()) == ("failed", [5, 10])
     saved = run.state()["model"]
     assert saved["norm.running_var"].isfinite().all() and saved["mask"].eq(-torch.inf).all()
+
+
+def test_the_statistics_of_a_module_in_a_list_are_kept_alike(make_run):
+    run = make_run(steps=2)
+    assert train_ailing(run, 2, "helper in a list") == []
+    (alone := make_run(steps=2)).fit_task(Ailing, ailment="helper in a list")
+    assert_same_bits(run.state(), alone.state())
+
+
+class WithoutHooks(Ailing):
+    after_step = Task.after_step
+
+
+def test_a_task_that_saves_the_global_generator_only_gets_a_warning(make_run):
+    run = make_run(steps=2)
+    assert fit_on(2, WithoutHooks, run.spec | {"args": {"ailment": "saves its generator"}}) == [0, 0]
+    assert any("different values for task/rng" in event["message"] for event in run.events("task"))
+
+
+class LateCopy(Ailing):
+    state_dict, load_state_dict = Task.state_dict, Task.load_state_dict
+
+    def after_step(self, step):
+        self.average = copy.deepcopy(self.model).requires_grad_(False)
+
+
+def test_a_late_copy_of_the_model_may_have_its_infinite_mask(make_run):
+    (run := make_run(steps=2)).fit_task(LateCopy)
+    catalog = Catalog(run.folder.storage)
+    assert read_state(catalog, catalog.select("last"))["attributes"]["average"]["mask"].eq(-torch.inf).all()

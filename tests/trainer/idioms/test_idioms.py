@@ -98,6 +98,8 @@ def check(name, folder):
     warnings.simplefilter("ignore")
     one, three = (spec_of(idiom, folder, run, bitwise=False) for run in ("one", "three"))
     calm, killed = (spec_of(idiom, folder, run, bitwise=True) for run in ("calm", "killed"))
+    for spec in (three, killed):  # It must change no result, and raise no false alarm.
+        spec["recovery"] = {"audit_every": "3 steps"}
     fit(idiom.task, **one)
     fit(idiom.task, **calm)
     gc.freeze()  # Or each worker's first collection would copy all of this process.

@@ -49,12 +49,18 @@ class Audit:
         workers = max(Counter(group.nodes).values())
         self._shift = workers if 2 * workers <= group.size else 1
         self._borrowed = batches.of_rank(self._behind(group.rank, self._shift))
+        self.has_failed = False
 
     def begin(
-        self, passes: Passes, parameters: Sequence[Tensor], compute: Callable[[Passes], None]
+        self,
+        passes: Passes,
+        parameters: Sequence[Tensor],
+        compute: Callable[[Passes], None],
+        drop_gradients: Callable[[], None],
     ) -> Passes:
-        """Repeats another's share, and returns the passes to run in place of those."""
-        self._passes, self._parameters, self._compute = passes, parameters, compute
+        """Repeats another's share, and returns the passes to run in place of those. It is for one phase."""
+        self._passes, self._parameters = passes, parameters
+        self._compute, self._drop_gradients = compute, drop_gradients
         self._repeated = self._repeat(self._borrowed)
         self._own = _Witness(parameters, passes.gradients, exact=self._workload.config.train.bitwise)
         return dataclasses.replace(passes, gradients=self._own)
@@ -70,12 +76,21 @@ class Audit:
         runs = {rank: two for rank, two in runs.items() if not self._agree(two[0][1], two[1][1])}
         if not runs:
             return
+        self.has_failed = True
         for shift in self._tie_breakers():
             third = group.gather(self._repeat(self._batches.of_rank(self._behind(group.rank, shift))))
             for rank, some in runs.items():
                 some.append((other := self._behind(rank, -shift), third[other]))
         step = self._passes.result.plan.step
-        wrong = {worker for some in runs.values() for worker in self._outvoted(some, step)}
+        wrong = {worker for some in runs.values() for worker in self._outvoted(some)}
+        for workers in ([worker for worker, _ in some] for some in runs.values()):
+            if wrong.isdisjoint(workers):
+                raise DisagreementError(
+                    f"In the audit of step {step}, the same micro-batches gave different gradients on "
+                    f"{' and '.join(dict.fromkeys(map(group.name_of, workers)))}, and no majority tells "
+                    "which are right. Unless a node is faulty, the task has randomness or state that the "
+                    "trainer cannot see, and cannot use recovery.audit_every."
+                )
         words = f"computed other gradients in step {step} than came out when that work was repeated."
         raise Outvoted({rank: NodeFault("audit", f"{group.name_of(rank)} {words}") for rank in wrong})
 
@@ -86,23 +101,19 @@ class Audit:
             return list(range(size))
         return [2 * self._shift if 3 * self._shift <= size else self._shift + 1]
 
-    def _outvoted(self, runs: Sequence[tuple[int, Digest]], step: int) -> set[int]:
+    def _outvoted(self, runs: Sequence[tuple[int, Digest]]) -> set[int]:
+        """A node has one vote, since its workers share its files. Only within a node do workers vote."""
         found = digests.camps({index: digest for index, (_, digest) in enumerate(runs)}, self._agree)
-        right = digests.majority(found, range(len(runs)))
-        if right is None:
-            names = " and ".join(dict.fromkeys(self._group.name_of(worker) for worker, _ in runs))
-            raise DisagreementError(
-                f"In the audit of step {step}, the same micro-batches gave different gradients on {names}, "
-                "and no majority tells which are right. Unless a device is faulty, the task has randomness "
-                "or state that the trainer cannot see, and cannot use recovery.audit_every."
-            )
-        return {worker for index, (worker, _) in enumerate(runs) if index not in right}
+        nodes = [self._group.nodes[worker] for worker, _ in runs]
+        right = digests.majority(found, nodes if len(set(nodes)) > 1 else range(len(runs)))
+        return {worker for index, (worker, _) in enumerate(runs) if right and index not in right}
 
     def _repeat(self, batches: Batches) -> Digest:
         witness = _Witness(self._parameters, None, exact=self._workload.config.train.bitwise)
         aside = {"result": StepResult(self._passes.result.plan), "terms": Tally(self._group).new_terms()}
-        witness.drop_gradients()
+        self._drop_gradients()
         self._compute(dataclasses.replace(self._passes, batches=batches, gradients=witness, **aside))  # type: ignore[arg-type]
+        self._drop_gradients()
         self._passes.status.wait_for_others()
         return witness.digest
 
@@ -132,11 +143,7 @@ class _Witness:
         if self._exact or last:
             self._look([one.grad.to_dense() for one in self._parameters if one.grad is not None])
         self._inner.backward(index, None, last=last)
-        if not self._keeps and (self._exact or last):
-            self.drop_gradients()
-
-    def drop_gradients(self) -> None:
-        for parameter in self._parameters:
+        for parameter in self._parameters if self._exact and not self._keeps else ():
             parameter.grad = None
 
     def _look(self, gradients: Sequence[Tensor]) -> None:

@@ -42,6 +42,11 @@ class Attributes:
         found = self._find(vars(self._task))
         return {name: found[name] for name in (*self._kinds, *self.late_copies) if name in found}
 
+    def modules(self) -> dict[str, nn.Module]:
+        """The model, each module beside it, and those that the task was built with in a list or a dict."""
+        everything = {"model": self._task.model} | vars(self._task) | self.current()
+        return {name: one for name, one in everything.items() if isinstance(one, nn.Module)}
+
     def state_dict(self) -> dict[str, Any]:
         return {
             name: one if isinstance(one, Tensor) else one.state_dict() for name, one in self._parts().items()
