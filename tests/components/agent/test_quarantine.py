@@ -140,10 +140,11 @@ def test_a_node_that_is_set_aside_counts_neither_for_a_scale_nor_for_a_notice_to
     run.wait_for(lambda: run.events("set-aside"), "its event")
     run.launcher("scale", 1)
     run.wait_for(lambda: set(run.agents()) == {"node0", "node1"}, "node2 alone to go")
-    run.train(3)
+    run.allow(3)
+    run.wait_for(lambda: run.status().step == 3, "three steps")
     signal_family(run.agents()["node1"], signal.SIGTERM)
     run.finish(expect=1)
-    assert (run.status().state, run.status().checkpoint_step) == ("preempted", run.last_step())
+    assert (run.status().state, run.status().checkpoint_step) == ("preempted", 3)
 
 
 def append(run, code):
