@@ -6,6 +6,7 @@ import resource
 import time
 import uuid
 import warnings
+from types import SimpleNamespace
 
 import boto3
 import psutil
@@ -19,6 +20,7 @@ from tests.support.object_stores import MinIO
 from trainer.checkpoint.restore import read_state
 from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.upload import Destination
+from trainer.checks.replicas import ReplicaCheck
 from trainer.config.model import Checkpoint
 from trainer.distributed.group import Group
 from trainer.process.status import WorkerStatus
@@ -62,10 +64,18 @@ def ours(url, mebibytes, rounds):
         "validation": {},
         "identity": {},
     }
-    stalls, commits = [], []
+    replicas = ReplicaCheck(None, SimpleNamespace(modules_state=dict))  # It needs more only for a difference.
+
+    def check():
+        replicas.compare(group, state)
+        replicas.refuse_non_finite(state)
+
+    checks, stalls, commits = [], [], []
     for step in range(1 + rounds):
         draft, started = Manifest(step=step, objects=(), **facts), time.perf_counter()
-        stalls.append(timed(lambda draft=draft: saver.save(group, state, draft, (draft.step, 0)))[0])
+        checks.append(timed(check)[0])
+        copy = timed(lambda draft=draft: saver.save(group, state, draft, (draft.step, 0)))[0]
+        stalls.append(checks[-1] + copy)
         while saver.in_flight:
             time.sleep(0.01)
             saver.observe(bool(group.sum([saver.busy])[0]))
@@ -76,6 +86,7 @@ def ours(url, mebibytes, rounds):
     restores = [timed(lambda: read_state(catalog, manifest, group))[0] for _ in range(rounds)]
     return {
         ("stall", "s"): stalls[1:],
+        ("of which checking the state", "s"): checks[1:],
         ("stall of the first save, which allocates", "s"): stalls[:1],
         ("save to commit, with pruning", "s"): commits[1:],
         ("restore", "s"): restores,
