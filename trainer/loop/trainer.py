@@ -296,6 +296,9 @@ class Trainer:
         with self.state.scoring():
             validated = validate(self.workload, self.state, self._group, self._status)
         if validated:
+            # An audit would catch a spoiled replica at the next step, and keep the scores that it gave.
+            if self.workload.config.recovery.audit_every and self._group.size > 1:
+                self._synchronizer.verified_state(self._group)
             board.add_scores(step, validated.scores, settings.best)
             if settings.early_stop and self.workload.earliest_stop <= step < self.workload.total_steps:
                 board.stopped_early = board.validations_without_gain >= settings.early_stop.patience

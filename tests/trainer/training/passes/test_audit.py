@@ -95,3 +95,17 @@ def test_the_workers_of_one_node_cannot_outvote_another_node(make_run, faulty):
     fit_on(4, Ailing, run.spec | {"args": {"ailment": "wrong gradients", "nodes": faulty}}, on_two_nodes)
     blamed = [one.rank for one in run.folder.latest_submission().failures() if one.fault]
     assert blamed == [0] if len(faulty) == 1 else not blamed and "no majority" in run.status().error.message
+
+
+class Validating(Ailing):
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+        self.val_data = self.train_data
+
+
+def test_no_score_of_a_spoiled_replica_is_kept(make_run):
+    run = make_run(recovery=EVERY_STEP, validation={"every": "6 steps", "max_samples": 12})
+    fit_on(3, Validating, run.spec | {"args": {"ailment": "flipped bit", "nodes": ["node1"]}}, as_own_node)
+    assert [row["step"] for row in run.history("validation")] == [6]
+    (failure,) = run.folder.latest_submission().failures()
+    assert (failure.fault, failure.step) == ("replica", 12) and "node1" in failure.message
