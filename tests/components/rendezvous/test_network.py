@@ -75,19 +75,6 @@ class InNamespaces(LocalScheduler):
         return {}
 
 
-NOTE_CALLS = """
-from components.rendezvous import lease
-
-def is_called(*arguments, real=lease._is_called):
-    if found := real(*arguments):
-        Path({note!r}).touch()
-    return found
-
-lease._is_called = is_called
-"""
-"""A call is deleted once it is answered, so the folder does not show that there was one."""
-
-
 @pytest.mark.services
 @pytest.mark.parametrize(
     "metered",
@@ -100,8 +87,9 @@ def test_a_cut_link_is_named_and_healed_and_the_weights_are_the_same(lan, make_r
         held=True, steps=80, resources={"nodes": "2-3"}, recovery=recovery, checkpoint={"every": "10 steps"}
     )
     # The namespaces cannot reach a store on loopback, so the workers treat the directory as a bucket.
-    run.append_to_task(f"import trainer.storage; trainer.storage.Storage.metered = {metered}")
-    run.append_to_task(NOTE_CALLS.format(note=str(run.notes / "called")))
+    # A property also overrules the wrappers that copied the value before the task was imported.
+    fixed = f"property(lambda _: {metered}, lambda *_: None)"
+    run.append_to_task(f"import trainer.storage; trainer.storage.Storage.metered = {fixed}")
     scheduler = InNamespaces(lan, run.environment())
     submitting.submit(load_spec(run.path), run.path.parent, "namespaces", scheduler, attached=False)
     everyone = run.wait_for_workers(3)
@@ -153,7 +141,7 @@ def test_a_cut_link_is_named_and_healed_and_the_weights_are_the_same(lan, make_r
     assert [agent.wait(180) for agent in scheduler.agents] == [0, 0, 0]
     assert not run.folder.latest_submission().failures() and not run.events("restored")
     assert [row["step"] for row in run.history()] == list(range(5, 81, 5))
-    assert (run.notes / "called").exists() == metered
+    assert any(entry.key.endswith(".call") for entry in run.folder.storage.list("leases")) == metered
     run.assert_ended_as_if_undisturbed()
 
 

@@ -49,26 +49,43 @@ class Counting(Probe):
 
     updates = 0
 
+    def after_step(self, step):
+        super().after_step(step)
+        self.updates += 1
+
+    def summarize(self, columns, source):
+        return {"updates": self.updates}
+
+
+class Copying(Counting):
     def __init__(self, notes):
         super().__init__(notes)
         self.copy = nn.Linear(1, 1).requires_grad_(False)
 
     def after_step(self, step):
         super().after_step(step)
-        self.updates += 1
         self.copy.bias.fill_(self.updates)
-
-    def summarize(self, columns, source):
-        return {"updates": self.updates}
 """
 
 
-@pytest.mark.services
-def test_the_shortest_drill_finds_hidden_state_in_an_attribute_and_a_score(make_run):
-    run = make_run(task="probe.py:Counting")
+def shortest_drill(make_run, task, *options):
+    run = make_run(task=f"probe.py:{task}")
     run.append_to_task(HIDDEN_COUNTER)
-    # A fault that replaces a worker would have the run's own check find the attribute, and end the drill.
-    fault = ["--faults", 1, "--kind", "freeze-node", "--set", "recovery.heartbeat_timeout=2s"]
-    findings = json.loads(run.launcher("drill", "--nodes", 2, *fault, "--json", expect=1).stdout)
-    assert findings["largest_difference"] == 0
-    assert {"attributes/copy/bias", "scores/step 18/updates"} <= set(findings["differing"])
+    return json.loads(run.launcher("drill", "--nodes", 2, "--faults", 1, *options, "--json", expect=1).stdout)
+
+
+@pytest.mark.services
+def test_the_shortest_drill_finds_hidden_state_in_a_score(make_run):
+    findings = shortest_drill(make_run, "Counting")
+    assert findings["largest_difference"] == 0 and "scores/step 18/updates" in findings["differing"]
+
+
+@pytest.mark.services
+@pytest.mark.parametrize(
+    ("kind", "replicas_disagree"),
+    [("kill-node", True), pytest.param("kill-all", False, marks=pytest.mark.long)],
+)
+def test_the_shortest_drill_finds_hidden_state_in_an_attribute(make_run, kind, replicas_disagree):
+    findings = shortest_drill(make_run, "Copying", "--kind", kind)
+    assert findings["largest_difference"] == 0 and "attributes/copy/bias" in findings["differing"]
+    assert ("differ in attributes/copy/bias" in (findings["error"] or "")) == replicas_disagree
