@@ -132,6 +132,11 @@ class Saver:
                 f"checkpoint.max_age: {self.storage_error or 'the storage has not finished the upload'}"
             )
 
+    def finish_share(self, patience: float) -> None:
+        """Waits for this worker's part of the save under way. It alone needs no other worker to call it."""
+        if self._upload:
+            self._upload.wait(patience)
+
     def abandon(self) -> None:
         if self._upload:
             self._upload.abandon()

@@ -63,7 +63,11 @@ class Upload:
         self.done = False
         self.error: Exception | None = None
         """What it is retrying because of or, if no `StorageError`, what ended it."""
-        threading.Thread(target=self._run, name="checkpoint-upload", daemon=True).start()
+        self._thread = threading.Thread(target=self._run, name="checkpoint-upload", daemon=True)
+        self._thread.start()
+
+    def wait(self, seconds: float) -> None:
+        self._thread.join(seconds)
 
     def abandon(self) -> None:
         """The buffers may be overwritten at once: what is read from them now is never committed."""

@@ -178,6 +178,12 @@ class Trainer:
                 if self.state.is_sound:
                     self._saving.save_now()
             raise
+        except Exception as error:
+            # A spoiled state cannot be saved afterwards, but the snapshot from before it is sound.
+            if not self.state.is_sound and not isinstance(error, GroupBroken | Outvoted):
+                self._status.wait_for_others()
+                self._saver.finish_share(self.workload.config.recovery.grace_period)
+            raise
 
     def _loop(self, group: Group) -> Exit:
         votes = self.voter.poll()
