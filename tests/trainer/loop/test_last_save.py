@@ -7,7 +7,8 @@ import threading
 import pytest
 import torch
 
-from tests.support.runs import PATIENCE, assert_same_bits
+from tests.support.groups import fit_on
+from tests.support.runs import assert_same_bits
 from tests.support.tasks.ailing import Ailing
 from tests.support.tasks.small import Regression
 from trainer.checkpoint.upload import Upload
@@ -26,26 +27,31 @@ def test_a_poisoned_sample_is_named_and_the_step_before_it_is_saved(make_run, pr
     assert (failure.step, run.checkpoint_steps()) == (201, [200])
 
 
-def test_a_state_that_a_hook_has_half_changed_is_not_saved_but_the_save_under_way_is(make_run, monkeypatch):
-    awaited = threading.Event()
+class Halfway(Regression):
+    def after_step(self, step):
+        assert step < 7
 
-    class Halfway(Regression):
-        def after_step(self, step):
-            assert step < 7
+
+def hold_uploads_until_awaited():
+    awaited = threading.Event()
 
     def write(storage, key, data, real=DirectoryStorage.write, **options):
         if key.endswith(".safetensors"):
-            awaited.wait(PATIENCE)
+            awaited.wait()
         real(storage, key, data, **options)
 
     def wait(upload, seconds, real=Upload.wait):
         awaited.set()
         real(upload, seconds)
 
-    monkeypatch.setattr(DirectoryStorage, "write", write)
-    monkeypatch.setattr(Upload, "wait", wait)
-    with pytest.raises(AssertionError):
-        (run := make_run(checkpoint={"permanent_every": "5 steps"})).fit_task(Halfway)
+    DirectoryStorage.write, Upload.wait = write, wait
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_state_that_a_hook_has_half_changed_is_not_saved_but_the_save_under_way_is(make_run, workers):
+    run = make_run(checkpoint={"permanent_every": "5 steps"})
+    assert fit_on(workers, Halfway, run.spec | {"args": {}}, hold_uploads_until_awaited) == [1] * workers
+    assert {failure.step for failure in run.folder.latest_submission().failures()} == {7}
     assert run.checkpoint_steps() == [5]
 
 
