@@ -57,7 +57,8 @@ def test_a_newcomer_that_is_slower_than_every_timeout_breaks_no_group(make_run):
         Probe.loss = loss
         """
     )
-    run.start()
+    run.start_on(3)
+    run.wait_for(lambda: run.events("group"), "the first event, which would die with rank 0")
     run.wait_for_step(6)
     run.wait_for_workers(3)
     run.finish()
