@@ -4,6 +4,7 @@ import pytest
 
 from components.rendezvous.messages import Verdict
 from tests.simulation.cluster import Cluster, Node
+from tests.simulation.storage import SimulatedStorage
 from tests.simulation.task import STEPS
 from trainer.errors import FatalError
 from trainer.run.catalog import CheckpointId
@@ -161,6 +162,21 @@ def overtake_a_save(seed):
 def test_the_rules_hold_in_windows_that_random_faults_rarely_hit(schedule):
     for seed in range(1, 9):
         assert said(schedule(seed), " of 2 at ")
+
+
+def test_a_replaced_save_does_not_commit_after_its_files_were_cleared(monkeypatch):
+    def create(storage, key, data, real=SimulatedStorage.create, **options):
+        if key.startswith("checkpoints/step-000000002"):
+            storage._bucket.kernel.sleep(1)
+        return real(storage, key, data, **options)
+
+    def script(cluster):
+        cluster.wait_until(lambda: said(cluster, "manifest: checkpoints/step-000000002"))
+
+    monkeypatch.setattr(SimulatedStorage, "create", create)
+    saves = {"every": "2 steps", "permanent_every": "7 steps"}
+    cluster = Cluster(1, script, resources=nodes(1), checkpoint=saves).run()
+    assert said(cluster, "Saved step 2") and said(cluster, "Saved step 7")
 
 
 @pytest.mark.parametrize("fault", ["notice", "kill_node", "power_cut"])

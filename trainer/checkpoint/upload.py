@@ -37,6 +37,8 @@ class Destination:
     events: EventLog
     keep: int
     counters: SharedCounters = field(default_factory=SharedCounters)
+    committing: threading.Lock = field(default_factory=lambda: threading.Lock())  # Late, for the simulation.
+    """Or a replaced upload's manifest could land after its successor has cleared its shards away."""
 
 
 class _Abandoned(Exception):
@@ -107,10 +109,13 @@ class Upload:
         self._insist(self._before_commit)
 
         def commit() -> None:
-            if run.superseded(manifest.generation):
-                self._superseded.set()
-                raise _Abandoned
-            run.storage.create(manifest.id.manifest_key, manifest.encode())
+            with self._to.committing:
+                if self._abandoned.is_set():
+                    raise _Abandoned
+                if run.superseded(manifest.generation):
+                    self._superseded.set()
+                    raise _Abandoned
+                run.storage.create(manifest.id.manifest_key, manifest.encode())
 
         self._insist(commit)
         seconds, counters = time.monotonic() - self._started, self._to.counters
