@@ -133,7 +133,7 @@ class Saver:
             )
 
     def finish_share(self, patience: float) -> None:
-        """Waits for this worker's part of the save under way. It alone needs no other worker to call it."""
+        """Waits for this worker's part of the save under way. The other workers need not call this."""
         if self._upload:
             self._upload.wait(patience)
 

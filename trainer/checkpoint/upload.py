@@ -38,7 +38,7 @@ class Destination:
     keep: int
     counters: SharedCounters = field(default_factory=SharedCounters)
     committing: threading.Lock = field(default_factory=lambda: threading.Lock())  # Late, for the simulation.
-    """Or a replaced upload's manifest could land after its successor has cleared its shards away."""
+    """Orders commits, so that a replaced upload's manifest cannot land after its shards were cleared."""
 
 
 class _Abandoned(Exception):

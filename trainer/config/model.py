@@ -342,7 +342,7 @@ class Recovery(Section):
     min_nodes_timeout: Seconds = 1800.0
     """How long nodes below the minimum wait for another before the run fails."""
     grace_period: Seconds = 120.0
-    """How long a node that was asked to stop may take to finish its step and save."""
+    """How long a node may take to finish its step and save when asked to stop, or its save after an error."""
     compare_nodes: bool = True
     """Whether a node whose modules or samples differ from the others' is kept out."""
     audit_every: Length | None = None

@@ -51,7 +51,8 @@ def hold_uploads_until_awaited():
 def test_a_state_that_a_hook_has_half_changed_is_not_saved_but_the_save_under_way_is(make_run, workers):
     run = make_run(checkpoint={"permanent_every": "5 steps"})
     assert fit_on(workers, Halfway, run.spec | {"args": {}}, hold_uploads_until_awaited) == [1] * workers
-    assert {failure.step for failure in run.folder.latest_submission().failures()} == {7}
+    failures = run.folder.latest_submission().failures()
+    assert {(failure.step, "AssertionError" in failure.message) for failure in failures} == {(7, True)}
     assert run.checkpoint_steps() == [5]
 
 
