@@ -17,7 +17,7 @@ ENV PATH=/opt/venv/bin:${PATH} PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=
 
 FROM base AS build
 ARG PIP_INDEX_URL PIP_EXTRA_INDEX_URL PIP_FIND_LINKS PIP_NO_INDEX PIP_TRUSTED_HOST
-ARG EXTRAS="recipes"
+ARG EXTRAS="recipes streaming"
 WORKDIR /source
 COPY pyproject.toml README.md ./
 RUN python -c 'import sys, tomllib; \

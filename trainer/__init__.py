@@ -10,11 +10,17 @@ from trainer import moved
 
 if TYPE_CHECKING:
     from trainer.standalone.fitting import fit
+    from trainer.streaming.shards import Shards
+    from trainer.streaming.tokens import Tokens
     from trainer.task import Context, Source, Task
 
-__all__ = ["Context", "Source", "Task", "fit"]
+__all__ = ["Context", "Shards", "Source", "Task", "Tokens", "fit"]
 
-_HOMES = dict.fromkeys(("Context", "Source", "Task"), "trainer.task") | {"fit": "trainer.standalone.fitting"}
+_HOMES = dict.fromkeys(("Context", "Source", "Task"), "trainer.task") | {
+    "Shards": "trainer.streaming.shards",
+    "Tokens": "trainer.streaming.tokens",
+    "fit": "trainer.standalone.fitting",
+}
 
 moved.install()
 

@@ -15,7 +15,7 @@ DEFAULT_SOURCE = "default"
 
 @dataclass(frozen=True)
 class Source:
-    """A map-style dataset, and how to batch it."""
+    """A map-style dataset, such as `Shards` or `Tokens`, and how to batch it."""
 
     dataset: Any
     weight: float = 1.0
@@ -34,6 +34,8 @@ class Source:
     """Gets a 32-bit seed before each batch is read, for a generator that the trainer cannot find."""
     joint: bool | None = None
     """Whether its steps use `encode` with `joint_loss`. Default: if the task has no `loss`."""
+    tokens_per_sample: int | None = None
+    """Lets the spec give lengths in tokens. Default: the `length` of a `Tokens`."""
 
 
 @dataclass(frozen=True)

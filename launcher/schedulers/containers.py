@@ -2,6 +2,7 @@
 
 import hashlib
 import ipaddress
+import json
 import os
 import re
 from urllib.parse import urlsplit
@@ -85,4 +86,5 @@ def _connection_variables(spec: Spec) -> dict[str, str]:
 
 
 def _uses_bucket(spec: Spec) -> bool:
-    return is_url(spec.storage) or is_url(spec.config().initial_weights or "")
+    places = (spec.storage, spec.config().initial_weights, spec.streaming.prepared)
+    return any(is_url(place or "") for place in places) or '"s3://' in json.dumps(spec.args)

@@ -13,7 +13,17 @@ from launcher.spec.sections.docker import DockerSettings
 from launcher.spec.sections.kubernetes import KubernetesSettings
 from launcher.spec.sections.ray import RaySettings
 from launcher.spec.sections.slurm import SlurmSettings
-from trainer.config.model import S3, Checkpoint, Config, Logging, RunConfig, TaskName, Train, Validation
+from trainer.config.model import (
+    S3,
+    Checkpoint,
+    Config,
+    Logging,
+    RunConfig,
+    Streaming,
+    TaskName,
+    Train,
+    Validation,
+)
 from trainer.config.reading.reader import read_file
 from trainer.config.script import TASK_KEYS, Script, ScriptConfig
 from trainer.config.section import Inside, Section
@@ -41,6 +51,7 @@ class Spec(RunConfig):
     validation: Validation = Validation()
     checkpoint: Checkpoint = Checkpoint()
     logging: Logging = Logging()
+    streaming: Streaming = Streaming()
 
     # A key added here also belongs in the trainer's LAUNCHER_KEYS. Then run `make reference`.
     image: str | None = None

@@ -43,6 +43,9 @@ class Fingerprint(NamedTuple):
 def take_fingerprint(workload: Workload, modules: Mapping[str, nn.Module]) -> Fingerprint:
     settings = {name: Digest(hashed(value)) for name, value in workload.identity().items()}
     samples, unrepeatable = _probe(workload)
+    for name in workload.val_sources:
+        if digest := workload.streams["val", name].digest:
+            samples[f"the files of {label_of('val', name)}"] = Digest(hashed(digest))
     return Fingerprint(settings, samples, *_describe_modules(modules), unrepeatable)
 
 
@@ -55,6 +58,11 @@ def _probe(workload: Workload) -> tuple[Digests, list[str]]:
     lengths = {
         "train": {name: shape.length for name, shape in workload.plan.sources.items()},
         "val": {name: len(source.dataset) for name, source in workload.val_sources.items()},
+    }
+    # A stream's index vouches for it, and a probe would fetch a block that training may have passed.
+    lengths = {
+        split: {name: length for name, length in named.items() if not workload.streams[split, name].all}
+        for split, named in lengths.items()
     }
     rounds = itertools.zip_longest(
         *(

@@ -193,7 +193,7 @@ class Train(Section):
     """What is computed."""
 
     duration: Duration
-    """How long to train: `10 epochs`, `5000 steps` or `2M samples`."""
+    """How long to train: `10 epochs`, `5000 steps`, `2M samples` or `2B tokens`."""
     batch_size: PositiveInt
     """Samples per update, over all workers."""
     micro_batch_size: PositiveInt | None = None
@@ -354,6 +354,17 @@ class Recovery(Section):
         return 4 * max(self.hang_timeout, self.slow_timeout)
 
 
+class Streaming(Section):
+    """Where `Shards` and `Tokens` keep things. None of it changes the result."""
+
+    cache_size: Bytes = 32 * 2**30
+    """The most that a node keeps on its disk. It never takes more than half of the free space either."""
+    cache_dir: _Text | None = None
+    """A folder on each node's own disk. `$NAME` is read on the node. Default: one in `TMPDIR`."""
+    prepared: Location | None = None
+    """Where indexes and tokenised text are kept for later runs. Default: `.datasets` in `storage`."""
+
+
 class Wandb(Section):
     """Copies the history to Weights & Biases. It needs the `wandb` extra, and `WANDB_API_KEY` in `env`."""
 
@@ -424,6 +435,7 @@ class Config(RunConfig):
     validation: Validation = Validation()
     checkpoint: Checkpoint = Checkpoint()
     logging: Logging = Logging()
+    streaming: Streaming = Streaming()
 
     @property
     def entry_file(self) -> Path | None:

@@ -7,6 +7,7 @@ RECIPES: dict[str, str] = {
     "masked-autoencoder": "trainer.recipes.masked_autoencoder:MaskedAutoencoder",
     "segmentation": "trainer.recipes.segmentation:Segmentation",
     "multitask": "trainer.recipes.multitask:Multitask",
+    "language-model": "trainer.recipes.language.task:LanguageModel",
 }
 
 

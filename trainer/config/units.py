@@ -9,13 +9,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import PlainSerializer, PlainValidator, WithJsonSchema
 
-Unit = Literal["steps", "epochs", "samples", "seconds", "percent"]
+Unit = Literal["steps", "epochs", "samples", "tokens", "seconds", "percent"]
 
 _LARGEST = 10**18
 _LONGEST_SECONDS = 10**9  # Timeouts end up in system calls, which overflow not far above this.
 _NUMBER = r"(?:\d+(?:_\d+)*(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d\d?)?"
-_MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9}
-_COUNTED: dict[str, Unit] = {"step": "steps", "epoch": "epochs", "sample": "samples"}
+_MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
+_COUNTED: dict[str, Unit] = {"step": "steps", "epoch": "epochs", "sample": "samples", "token": "tokens"}
 _SECONDS_IN = {
     name: Fraction(seconds)
     for names, seconds in {
@@ -52,7 +52,7 @@ class NodeRange:
 
 
 def parse_warmup(value: object) -> Interval:
-    """Steps, epochs, samples or a share of the run, or none of them."""
+    """Steps, epochs, samples, tokens or a share of the run, or none of them."""
     text = _text(value)
     if text == "0":
         return Interval(Fraction(0), "steps")
@@ -148,7 +148,7 @@ def _counted(text: str) -> Interval | None:
             raise ValueError("is more than the whole run; write at most 100%")
         return Interval(_amount(share[1]), "percent")
     amount = rf"{_NUMBER}|\d+/[1-9]\d*|[1-9]\d?\d?(?:,\d\d\d)+"
-    match = re.fullmatch(rf"({amount}) ?([kmbg]?) ?(step|epoch|sample)s?", text.lower())
+    match = re.fullmatch(rf"({amount}) ?([kmbgt]?) ?(step|epoch|sample|token)s?", text.lower())
     if not match:
         return None
     interval = Interval(_amount(match[1]) * _MULTIPLIERS[match[2]], _COUNTED[match[3]])
@@ -194,14 +194,16 @@ def _schema(title: str, pattern: str, *others: dict[str, Any]) -> WithJsonSchema
     return WithJsonSchema({"title": title, "anyOf": [{"type": "string", "pattern": pattern}, *others]})
 
 
-_COUNT = r"^[\d.].*([sS][tT][eE][pP]|[eE][pP][oO][cC][hH]|[sS][aA][mM][pP][lL][eE])[sS]?$"
+_COUNT = (
+    r"^[\d.].*([sS][tT][eE][pP]|[eE][pP][oO][cC][hH]|[sS][aA][mM][pP][lL][eE]|[tT][oO][kK][eE][nN])[sS]?$"
+)
 _LENGTH = rf"{_COUNT}|^[\d.].*(%|[pP][eE][rR][cC][eE][nN][tT])$"
 _POSITIVE = {"type": "number", "exclusiveMinimum": 0}
 
 Duration = Annotated[
     Interval, PlainValidator(parse_duration), PlainSerializer(str), _schema("length", _COUNT)
 ]
-"""Steps, epochs or samples."""
+"""Steps, epochs, samples or tokens."""
 Length = Annotated[Interval, PlainValidator(parse_length), PlainSerializer(str), _schema("length", _LENGTH)]
 """The same, or a share of the run."""
 Warmup = Annotated[

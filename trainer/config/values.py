@@ -34,7 +34,7 @@ def is_url(location: str) -> bool:
     return re.match(_URL, location) is not None
 
 
-def _check_location(location: str) -> str:
+def check_location(location: str) -> str:
     if not location.strip() or "\0" in location:
         raise ValueError("must be a path or s3://bucket/prefix; give one, or remove the key")
     url = re.fullmatch(_URL, location)
@@ -116,7 +116,7 @@ def _variables_as_text(variables: Any) -> Any:
 
 
 RunName = Annotated[str, AfterValidator(_check_name)]
-Location = Annotated[str, AfterValidator(_check_location)]
+Location = Annotated[str, AfterValidator(check_location)]
 """A path or an `s3://` URL."""
 Endpoint = Annotated[str, AfterValidator(_check_endpoint)]
 Arguments = Annotated[dict[str, Any], AfterValidator(_check_arguments)]

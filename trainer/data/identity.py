@@ -5,7 +5,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from trainer.data.plan import SourceShape
-from trainer.run.identity import LENGTH_OF, MICRO_BATCH_OF, SAMPLING_OF, SHUFFLING_OF, WEIGHT_OF
+from trainer.run.identity import (
+    FILES_OF,
+    LENGTH_OF,
+    MICRO_BATCH_OF,
+    ORDER_OF,
+    SAMPLING_OF,
+    SHUFFLING_OF,
+    TOKENS_OF,
+    WEIGHT_OF,
+)
 from trainer.task import DEFAULT_SOURCE
 
 _KEYS = {
@@ -15,6 +24,9 @@ _KEYS = {
     "weight": WEIGHT_OF,
     "shuffle": SHUFFLING_OF,
     "sampling": SAMPLING_OF,
+    "files": FILES_OF,
+    "order": ORDER_OF,
+    "tokens": TOKENS_OF,
 }
 _ONLY = "train_data"
 

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default
 from trainer import torch_private
 from trainer.data.plan import MicroBatch
 from trainer.data.sources import label_of
+from trainer.data.streams import Lookahead, Streams
 from trainer.inspection.changes import Watch
 from trainer.inspection.generators import Generators
 from trainer.process import seeds
@@ -106,7 +107,14 @@ class _Jobs:
 
 class Loader:
     def __init__(
-        self, sources: Mapping[str, Mapping[str, Source]], *, processes: int, prefetch: int, pinned: bool
+        self,
+        sources: Mapping[str, Mapping[str, Source]],
+        *,
+        processes: int,
+        prefetch: int,
+        pinned: bool,
+        streams: Mapping[tuple[str, str], Streams] | None = None,
+        workers_on_node: int = 1,
     ) -> None:
         self._fetcher = _Fetcher(sources)
         self.generators = [one for some in self._fetcher.generators.values() for one in some.found]
@@ -133,6 +141,8 @@ class Loader:
                 for split, named in sources.items()
             }
             self._as_forked = Watch([(data, None)], skips=_is_bulk, numbers=False)
+        is_streamed = streams and any(one.main is not None for one in streams.values())
+        self._lookahead = Lookahead(streams, workers_on_node) if streams and is_streamed else None
 
     @property
     def reads_ahead(self) -> bool:
@@ -143,17 +153,23 @@ class Loader:
         """Loader processes have the data as it was at their fork. Returns whether they had to go."""
         if self._loader is None or not self._as_forked.changes():
             return False
-        self.close()
+        self._stop_processes()
         return True
 
     def load(self, jobs: Iterable[Job]) -> Iterator[Any]:
         """The batches, in order. A later call ends the iterator of an earlier one."""
+        jobs = self._lookahead.follow(jobs) if self._lookahead else jobs
         if self._loader is None:
             return map(self._fetch_here, jobs)
         self._jobs.current = jobs
         return iter(self._loader)
 
     def close(self) -> None:
+        self._stop_processes()
+        if self._lookahead:
+            self._lookahead.close()
+
+    def _stop_processes(self) -> None:
         if self._loader is not None:
             torch_private.stop_loader_processes(self._loader)
             self._loader = None

@@ -5,14 +5,18 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from trainer.config import Interval
+from trainer.data.orders import FEISTEL, LANES, Lanes, Layout, Paged, permuted
 from trainer.process import seeds
 
 MIXING_BLOCK = 128
 """Sources take their turns in random order within blocks of this many steps, each in its exact share."""
+_COUNTED = ("samples", "tokens")
 
 
 class MicroBatch(NamedTuple):
@@ -33,6 +37,13 @@ class SourceShape:
     sampling: str | None = None
     """A digest of the samples' weights, if they have any."""
     cumulative_weights: Any = field(default=None, compare=False)
+    files: str | None = None
+    """A digest of the content of its streams, if it has any."""
+    order: str | None = None
+    """The name of its shuffle, unless that is a table."""
+    layout: Layout | None = field(default=None, compare=False)
+    tokens: int | None = None
+    """Per sample."""
 
     @cached_property
     def samples_per_epoch(self) -> int:
@@ -45,7 +56,15 @@ class SourceShape:
     @property
     def stream(self) -> tuple[Any, ...]:
         """What decides which samples a source's turns take."""
-        return self.length, self.batch_size, self.shuffle, self.drop_last, self.sampling
+        return (
+            self.length,
+            self.batch_size,
+            self.shuffle,
+            self.drop_last,
+            self.sampling,
+            self.files,
+            self.order,
+        )
 
     def samples_after(self, turns: int) -> int:
         epochs, rest = divmod(turns, self.steps_per_epoch)
@@ -97,7 +116,7 @@ class DataPlan:
         """The loader asks for each step too, a little ahead of the loop."""
         self._first_turns = {name: self._first_turn(name) for name in self.sources}
         self._first_epoch = earlier.epochs_after(start) if earlier else Fraction(0)
-        self._earlier_samples = earlier.samples_after(start) if earlier else 0
+        self._earlier_counts = {unit: earlier.count_after(start, unit) if earlier else 0 for unit in _COUNTED}
 
     @cached_property
     def total_steps(self) -> int:
@@ -122,19 +141,20 @@ class DataPlan:
         return StepPlan(step, name, epoch, [start + cut for cut in _cuts(samples, shape.micro_batch_size)])
 
     def micro_batch(self, plan: StepPlan, index: int) -> MicroBatch:
-        start, end = plan.cuts[index : index + 2]
-        if self.sources[plan.source].shuffle:
-            indices = self._order(plan.source, plan.epoch)[start:end].tolist()
-        else:
-            indices = list(range(start, end))
+        indices = self._indices(plan.source, plan.epoch, *plan.cuts[index : index + 2])
         return MicroBatch("train", plan.source, indices, seeds.derive(self.seed, "load", plan.step, index))
 
     def samples_after(self, step: int) -> int:
+        return self.count_after(step, "samples")
+
+    def count_after(self, step: int, unit: str) -> int:
+        """Of samples or of tokens."""
         if self._earlier and step < self._start:
-            return self._earlier.samples_after(step)
+            return self._earlier.count_after(step, unit)
         turns, first = self._turns(step), self._first_turns
-        return self._earlier_samples + sum(
-            shape.samples_after(turns[name]) - shape.samples_after(first[name])
+        return self._earlier_counts[unit] + sum(
+            (shape.samples_after(turns[name]) - shape.samples_after(first[name]))
+            * (1 if unit == "samples" else shape.tokens or 0)
             for name, shape in self.sources.items()
         )
 
@@ -148,14 +168,17 @@ class DataPlan:
         before = max(0, step - 1)
         return int(self.epochs_after(before)) if self._earlier else before // self.steps_per_epoch
 
-    def lone_sample(self, source: str) -> MicroBatch | None:
-        """A micro-batch of one sample, if the run will have such a one."""
+    def lone_sample(self, source: str, after: int = 0) -> MicroBatch | None:
+        """A micro-batch of one sample, if the run will have such a one. It is the next after that step."""
         shape = self.sources[source]
         sizes = [min(shape.batch_size, shape.length)]
         if self._turns(max(self.total_steps, self._start))[source] >= shape.steps_per_epoch:
             sizes.append(shape.samples_per_epoch % shape.batch_size or sizes[0])
         smallest = min(size // math.ceil(size / shape.micro_batch_size) for size in sizes)
-        return MicroBatch("train", source, [0], self.seed) if smallest == 1 else None
+        epoch, turn = divmod(self._turns(max(after, self._start))[source], shape.steps_per_epoch)
+        start = turn * shape.batch_size
+        indices = self._indices(source, epoch, start, start + 1) if smallest == 1 else []
+        return MicroBatch("train", source, indices, self.seed) if indices else None
 
     def steps_in(self, length: Interval) -> int:
         """The first step after which that much is done."""
@@ -168,7 +191,9 @@ class DataPlan:
         amount = math.ceil(length.amount)
         if length.unit == "steps":
             return amount
-        return bisect.bisect_left(range(amount + 1), amount, key=self.samples_after)
+        return bisect.bisect_left(
+            range(self._start + amount + 1), amount, key=partial(self.count_after, unit=length.unit)
+        )
 
     def is_due(self, step: int, every: Interval | None) -> bool:
         """Whether this step crosses a multiple of the interval."""
@@ -181,7 +206,7 @@ class DataPlan:
             return self.epochs_after(step) // every.amount
         if every.unit == "percent":
             return 100 * step // (every.amount * self.total_steps)
-        done = self.samples_after(step) if every.unit == "samples" else step
+        done = self.count_after(step, every.unit) if every.unit in _COUNTED else step
         return done * every.amount.denominator // every.amount.numerator
 
     def _turns(self, step: int) -> Mapping[str, int]:
@@ -204,14 +229,26 @@ class DataPlan:
             turns.append(turns[-1] | {names[position]: turns[-1][names[position]] + 1})
         return turns
 
-    def _order(self, source: str, epoch: int) -> Any:
+    def _indices(self, source: str, epoch: int, start: int, end: int) -> list[int]:
+        if not self.sources[source].shuffle:
+            return list(range(start, end))
         if self._orders.get(source, (None,))[0] != epoch:
-            seed, shape = seeds.derive(self.seed, "order", source, epoch), self.sources[source]
-            if shape.sampling:
-                self._orders[source] = (epoch, seeds.weighted_draws(shape.cumulative_weights, seed))
-            else:
-                self._orders[source] = (epoch, seeds.permutation(shape.length, seed))
-        return self._orders[source][1]
+            seed = seeds.derive(self.seed, "order", source, epoch)
+            self._orders[source] = (epoch, _order(self.sources[source], seed))
+        return list(self._orders[source][1][start:end].tolist())
+
+
+def _order(shape: SourceShape, seed: int) -> Any:
+    if shape.sampling:
+        return seeds.weighted_draws(shape.cumulative_weights, seed)
+    if shape.order == LANES:
+        assert shape.layout
+        return Paged(
+            Lanes(shape.layout, shape.batch_size, shape.samples_per_epoch, seed), shape.samples_per_epoch
+        )
+    if shape.order == FEISTEL:
+        return Paged(partial(permuted, lengths=shape.length, keys=np.uint64(seed)), shape.length)
+    return seeds.permutation(shape.length, seed)
 
 
 def validation_batches(source: str, length: int, size: int, cap: int | None, seed: int) -> list[MicroBatch]:

@@ -21,7 +21,8 @@ def watch_grace_period(
         while not done.wait(seconds / _LOOKS):
             told = told or (time.monotonic() - seconds / _LOOKS if status.stop else None)
             if told and time.monotonic() - max(told, voter.counted_at) >= seconds / 2:
-                return give_up()
-        return None
+                give_up()
+                status.out_of_time = True
+                return
 
     threading.Thread(target=watch, name="grace-period", daemon=True).start()

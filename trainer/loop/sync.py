@@ -9,6 +9,7 @@ from trainer.checkpoint.restore import Restored, restore_newest, restore_since
 from trainer.checkpoint.saver import Saver
 from trainer.checks.nodes import NodeCheck
 from trainer.checks.replicas import ReplicaCheck
+from trainer.data.streams import changed_files
 from trainer.devices.runtime import HALVES
 from trainer.distributed.group import Group
 from trainer.loop.initial_weights import load_initial_weights
@@ -68,6 +69,7 @@ class Synchronizer:
         group.nodes = [member["node"] for member in members]
         if len({member["fingerprint"] for member in members}) > 1:
             self.nodes.compare(group, trusted=source if versions[source] else None)
+        self._workload.keep_orders_of(members[source]["identity"])
         refuse_other_identity(members[source]["identity"], self._workload.identity())
         missed = self._checkpoint_missed_by(group, versions)
         overtaken = missed is not None and missed.manifest.step > versions[source][0]
@@ -151,7 +153,7 @@ class Synchronizer:
         self._status.expect(config.recovery.slow_timeout)
         self._state.refuse_what_needs_pickle()
         if group.rank == 0:
-            refuse_lone_samples(workload, [phase.name for phase in self._state.phases])
+            refuse_lone_samples(workload, self._state.step, [phase.name for phase in self._state.phases])
         self._status.wait_for_others()
         if not restored:
             # Equal seeds give equal weights, unless the task draws them from somewhere else.
@@ -161,7 +163,10 @@ class Synchronizer:
     def _resume(self, restored: Restored, group: Group) -> list[tuple[str, str]]:
         """Returns the kind and the message of each event to record."""
         manifest, saved = restored
-        changes = accept_changes(manifest.identity, self._workload.identity(), self._workload.config.train)
+        workload = self._workload
+        workload.keep_orders_of(manifest.identity)
+        files = changed_files(workload.streams.values())
+        changes = accept_changes(manifest.identity, workload.identity(), workload.config.train, files)
         probes = (manifest.model_extra or {}).get("probes")
         altered = probes and not changes.data and self.nodes.changes_since(probes, group)
         self._load(saved)
@@ -169,7 +174,9 @@ class Synchronizer:
         notes = [("restored", f"Resuming from the checkpoint of step {manifest.step}")]
         if changes.data:
             self._workload.change_data(manifest.step, manifest.identity)
-            notes.append(("data-changed", f"The run goes on with new data: {changes.data}"))
+            notes.append(("data-changed", f"The run goes on with new data: {changes.data}.{files}"))
+        elif files:
+            notes.append(("data-changed", f"WARNING: The training data looks the same.{files}"))
         if altered:
             notes.append(
                 ("data-changed", f"WARNING: The data has changed since the checkpoint, in {altered}")

@@ -23,6 +23,7 @@ class WorkerStatus(ctypes.Structure):
         ("rank", ctypes.c_int64),
         ("step", ctypes.c_int64),
         ("stop", ctypes.c_int64),
+        ("out_of_time", ctypes.c_bool),
         ("has_state", ctypes.c_bool),
         ("returned", ctypes.c_bool),
         ("counters", SharedCounters),
@@ -36,6 +37,8 @@ class WorkerStatus(ctypes.Structure):
     step: int
     """The step in flight."""
     stop: int
+    out_of_time: bool
+    """Whether, told to stop, it has given up the step in flight in order to save."""
     has_state: bool
     returned: bool
     """Whether its exit code is the worker's own, and not one that the task has exited with."""

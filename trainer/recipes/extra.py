@@ -1,17 +1,7 @@
-"""Turns a missing optional package into the command that installs it."""
+"""Wraps imports of the packages that the image recipes need."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import functools
 
-from trainer.errors import ConfigError
+from trainer.process.extras import extra
 
-
-@contextmanager
-def recipes_extra() -> Iterator[None]:
-    """Wraps imports of packages that come with the `recipes` extra."""
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise ConfigError(
-            f"The recipes need the module {error.name}. In a checkout: pip install '.[recipes]'"
-        ) from None
+recipes_extra = functools.partial(extra, "recipes")

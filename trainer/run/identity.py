@@ -8,10 +8,16 @@ from trainer.config import Config
 from trainer.config.model import Train
 from trainer.errors import ConfigError
 
-LENGTH_OF, SAMPLING_OF = "the length of", "the sample weights of"
+LENGTH_OF, SAMPLING_OF, FILES_OF, ORDER_OF = _ALWAYS = (
+    "the length of",
+    "the sample weights of",
+    "the files of",
+    "the order of",
+)
 """These start keys that no version leaves out for a source that has the thing. So absence is a change."""
 WEIGHT_OF, SHUFFLING_OF, MICRO_BATCH_OF = "the weight of", "the shuffling of", "the micro-batch size of"
-_DATA = (LENGTH_OF, SAMPLING_OF, WEIGHT_OF, SHUFFLING_OF, "train.drop_last")
+TOKENS_OF = "the tokens per sample of"
+_DATA = (*_ALWAYS, TOKENS_OF, WEIGHT_OF, SHUFFLING_OF, "train.drop_last")
 _MICRO_BATCH = (MICRO_BATCH_OF, "train.micro_batch_size")
 
 
@@ -45,8 +51,10 @@ class Accepted(NamedTuple):
     micro_batch: str
 
 
-def accept_changes(saved: Mapping[str, Any], now: Mapping[str, Any], train: Train) -> Accepted:
-    """What a resume may change. It refuses the rest."""
+def accept_changes(
+    saved: Mapping[str, Any], now: Mapping[str, Any], train: Train, files: str = ""
+) -> Accepted:
+    """What a resume may change. It refuses the rest. `files` tells which streamed ones have changed."""
     saved, now = _comparable(saved, now)
     changes = _changes(saved, now)
     data = {name: words for name, words in changes.items() if name.startswith(_DATA)}
@@ -55,7 +63,7 @@ def accept_changes(saved: Mapping[str, Any], now: Mapping[str, Any], train: Trai
     }
     accepted = (data if train.allow_new_data else {}) | ({} if train.bitwise else smaller)
     remedies = {
-        " To go on with the new data, pass --set train.allow_new_data=true.": data,
+        f"{files} To go on with the new data, pass --set train.allow_new_data=true.": data,
         " Without train.bitwise, a smaller micro-batch is allowed.": smaller,
     }
     refuse_changes(
@@ -69,9 +77,7 @@ def _comparable(saved: Mapping[str, Any], now: Mapping[str, Any]) -> tuple[dict[
     """The keys are stored format. One that only this version, or only the saver's, knows is not compared."""
 
     def shared(facts: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
-        return {
-            name: facts[name] for name in facts if name in other or name.startswith((LENGTH_OF, SAMPLING_OF))
-        }
+        return {name: facts[name] for name in facts if name in other or name.startswith(_ALWAYS)}
 
     return shared(saved, now), shared(now, saved)
 

@@ -24,6 +24,7 @@ from trainer.standalone.admission import admit_standalone, engine_run
 from trainer.standalone.borrowing import process_left_as_it_was
 from trainer.standalone.training import train_in_group
 from trainer.storage import open_storage
+from trainer.streaming import settings as streaming
 from trainer.task import Task
 from trainer.training.state import TrainState
 from trainer.training.workload import Workload
@@ -62,7 +63,8 @@ def run_standalone(
         assert submission
         if outcome := submission.outcome():
             if callers_task is not None:
-                _load_last_state(Workload(callers_task, submission.task_config, runtime), run)
+                with streaming.using(streaming.of_worker(submission, None)):
+                    _load_last_state(Workload(callers_task, submission.task_config, runtime), run)
             return outcome
         with present(submission, engine_run=engine_run()) if group.rank == 0 else contextlib.nullcontext():
             return train_in_group(submission, group, runtime, make_task)

@@ -21,6 +21,7 @@ from trainer.run.folder import Submission
 from trainer.run.records import Claim, Outcome
 from trainer.storage import StorageError
 from trainer.storage.publisher import Publisher
+from trainer.streaming import settings as streaming
 from trainer.task import Task
 from trainer.training.workload import Workload
 
@@ -40,6 +41,7 @@ def train_in_group(
         stack.enter_context(_stop_on_signals(status))
         watch_engine_group(group, status)
         stack.enter_context(default_group_denied())
+        stack.enter_context(streaming.using(streaming.of_worker(submission, status)))
         try:
             workload = Workload(make_task(submission.task_config), submission.task_config, runtime)
             stack.callback(workload.loader.close)

@@ -8,6 +8,9 @@ from dataclasses import dataclass
 class StorageError(Exception):
     """The store failed or refused. The message names the location and the cause, and holds no secret."""
 
+    is_passing = False
+    """Whether the store is busy or away, so that waiting may help."""
+
 
 class MissingObject(StorageError):
     """The store answered, and the key is not there."""

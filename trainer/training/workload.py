@@ -9,8 +9,10 @@ from typing import Any
 from trainer.config import Config, Interval
 from trainer.data.identity import facts_of, shapes_in
 from trainer.data.loader import Loader
+from trainer.data.orders import FEISTEL
 from trainer.data.plan import DataPlan, SourceShape
-from trainer.data.sources import named_sources, shape_of
+from trainer.data.sources import named_sources, refuse_uncounted_tokens, shape_of, slow_streaming
+from trainer.data.streams import Streams
 from trainer.devices.runtime import Runtime, modules_of
 from trainer.errors import ConfigError
 from trainer.inspection.generators import Generators, named_as_globals
@@ -37,11 +39,18 @@ class Workload:
         runtime.place(task, least_bytes=LARGEST_TRANSFORM)
         train_sources = named_sources(getattr(task, "train_data", None), "train_data")
         self.val_sources = named_sources(task.val_data, "val_data")
+        sources = {"train": train_sources, "val": self.val_sources}
+        self.streams = {
+            (split, name): Streams(one.dataset) for split in sources for name, one in sources[split].items()
+        }
         shapes = {
-            name: shape_of(source, config.train) for name, source in train_sources.items() if source.weight
+            name: shape_of(source, config.train, self.streams["train", name])
+            for name, source in train_sources.items()
+            if source.weight
         }
         if not shapes:
             raise ConfigError(f"{type(task).__name__}.__init__ must set self.train_data to a dataset.")
+        refuse_uncounted_tokens(config, shapes)
         self.joint_sources = _joint_sources(task, train_sources)
         if config.validation.best and not self.val_sources:
             raise ConfigError(f"validation.best is set, but {type(task).__name__} has no val_data.")
@@ -59,6 +68,9 @@ class Workload:
         self._warnings: dict[str, str] = {}
         self._warned = 0
         self._warn_of_code(train_sources)
+        for name, shape in shapes.items():
+            if warning := slow_streaming(name, shape, self.streams["train", name], config):
+                self.warn(warning, kind="streaming")
 
         on_gpu = runtime.device.type == "cuda"
         processes = config.train.loader_workers
@@ -69,8 +81,14 @@ class Workload:
         per_step = max(math.ceil(shape.batch_size / shape.micro_batch_size) for shape in shapes.values())
         fewest_workers = config.resources.nodes.min * config.resources.workers_per_node
         prefetch = math.ceil(per_step / fewest_workers) if self.counts_itself else 0
-        sources = {"train": train_sources, "val": self.val_sources}
-        self.loader = Loader(sources, processes=processes, prefetch=prefetch, pinned=on_gpu)
+        self.loader = Loader(
+            sources,
+            processes=processes,
+            prefetch=prefetch,
+            pinned=on_gpu,
+            streams=self.streams,
+            workers_on_node=config.resources.workers_per_node,
+        )
         runtime.place(task)
 
     def follow(self, earlier_data: list[dict[str, Any]]) -> None:
@@ -98,6 +116,18 @@ class Workload:
             name: dataclasses.asdict(shape) for name, shape in shapes_in(identity, self._shapes).items()
         }
         self.follow([*self.earlier_data, {"until": step, "sources": sources}])
+
+    def keep_orders_of(self, identity: Mapping[str, Any]) -> None:
+        """A run that began when every order was a table goes on with that, however large it is."""
+        for name, was in shapes_in(identity, self._shapes).items():
+            now = self._shapes.get(name)
+            if (
+                now
+                and now.order == FEISTEL
+                and (table := dataclasses.replace(now, order=None)).stream == was.stream
+            ):
+                self._shapes[name] = table
+                self.follow(self.earlier_data)
 
     def enter(self, step: int, phase: str | None = None) -> None:
         # A task of the first release may keep something of its own under that name.

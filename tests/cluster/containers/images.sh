@@ -26,7 +26,8 @@ make_wheelhouse() {
 import sys, tomllib
 file = tomllib.load(open(sys.argv[1], "rb"))
 print(*file["build-system"]["requires"], *file["project"]["dependencies"], sep="\n")
-print(*file["project"]["optional-dependencies"]["recipes"], sep="\n")
+for extra in ("recipes", "streaming"):
+    print(*file["project"]["optional-dependencies"][extra], sep="\n")
 PYTHON
   # For the base image's Python, which is Debian's.
   "$python" -m pip download --quiet --dest "$images/wheels" --only-binary :all: \

@@ -113,6 +113,9 @@ def _anchor_paths(values: dict[str, Any], folder: Path, faulty: Callable[[Keys],
         values["script"] = [file := _absolute(str(file), folder), *words]
         if not os.path.isfile(file):  # noqa: PTH113 (as above)
             yield Problem(("script",), missing_file(Path(file)))
+    streaming = values.get("streaming")
+    if isinstance(streaming, Mapping) and streaming.get("prepared") and not faulty(("streaming", "prepared")):
+        values["streaming"] = {**streaming, "prepared": _absolute(streaming["prepared"], folder)}
     train = values.get("train")
     if isinstance(train, Section):
         train = dict(train)

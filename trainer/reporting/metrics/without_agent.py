@@ -40,7 +40,8 @@ def watched_status(submission: Submission, group: "Group", publisher: Publisher)
 def _share_status(group: "Group") -> tuple[WorkerStatus, dict[int, WorkerStatus]]:
     """Its own, and by rank those of its node. Their files are unlinked at once, so a kill leaves none."""
     if group.size == 1:
-        return (own := WorkerStatus()), {0: own}
+        own = WorkerStatus.from_buffer(mmap.mmap(-1, ctypes.sizeof(WorkerStatus)))  # For loader processes.
+        return own, {0: own}
     with contextlib.ExitStack() as stack:
         path = ""
         with contextlib.suppress(OSError):

@@ -62,6 +62,19 @@ class S3Storage(Storage):
     def read_into(self, key: str, buffer: memoryview) -> int:
         return self._object(key).read_into(buffer)
 
+    def read_range(self, key: str, part: range) -> tuple[bytes, int, str]:
+        """The bytes that the object has there, its size and its ETag."""
+        return S3Object(self._connection, self._bucket, self._root + key).read_range(part)
+
+    def objects(self, start: str) -> Sequence[tuple[str, int, str]]:
+        """The key, size and ETag of each one whose key starts so."""
+        return [
+            (item["Key"].removeprefix(self._root), item["Size"], item.get("ETag", "").strip('"'))
+            for page in self._pages(self._root + start)
+            for item in page.get("Contents", [])
+            if not item["Key"].endswith("/")
+        ]
+
     def write(self, key: str, data: bytes | memoryview, *, durable: bool = True) -> None:
         self._object(key).write(data)
 

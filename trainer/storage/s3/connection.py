@@ -138,7 +138,9 @@ class Connection:
         for secret in self._secrets:
             if len(secret) >= _SHORTEST_SECRET:
                 cause = cause.replace(secret, "***")
-        return Refused(f"cannot {action} {url}: {cause}", failure.code)
+        error = Refused(f"cannot {action} {url}: {cause}", failure.code)
+        error.is_passing = failure.remedy is Remedy.WAIT
+        return error
 
 
 def content_md5(data: bytes | memoryview) -> str:

@@ -58,6 +58,22 @@ class S3Object:
 
         return self._call("read", get)
 
+    def read_range(self, part: range) -> tuple[bytes, int, str]:
+        def get(s3: "S3Client") -> tuple[bytes, int, str]:
+            answer = self._get(s3, Range=f"bytes={part.start}-{part.stop - 1}")
+            with closing(answer["Body"]) as body:
+                total = answer.get("ContentRange", "").partition("/")[2]
+                if not total and answer["ContentLength"] > len(part):
+                    raise ValueError("the store ignores the range of a read")
+                return body.read(), int(total or answer["ContentLength"]), answer.get("ETag", "").strip('"')
+
+        try:
+            return self._call("read", get)
+        except Refused as error:
+            if error.code != "InvalidRange":
+                raise
+            return b"", 0, ""
+
     def read_into(self, buffer: memoryview) -> int:
         view = _as_bytes(buffer)
         if len(view) <= PART_SIZE:

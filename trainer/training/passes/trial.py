@@ -31,12 +31,12 @@ def try_out(workload: Workload, loaded: Any, source: str, step: int, phases: Seq
                 sum(ends[1:], ends[0]).backward()
 
 
-def refuse_lone_samples(workload: Workload, phases: Sequence[str | None]) -> None:
+def refuse_lone_samples(workload: Workload, step: int, phases: Sequence[str | None]) -> None:
     """BatchNorm fails on one sample, unless that has many pixels. Only trying tells."""
     layers = (layer for module in modules_of(workload.task) for layer in module.modules())
     if not any(hasattr(layer, "track_running_stats") for layer in layers):
         return
-    for lone in filter(None, map(workload.plan.lone_sample, workload.plan.sources)):
+    for lone in filter(None, (workload.plan.lone_sample(name, step) for name in workload.plan.sources)):
         try:
             try_out(workload, next(workload.loader.load([lone])), lone.source, 1, phases)
         except ValueError as error:

@@ -1,0 +1,130 @@
+"""A folder of bounded size that a node's processes share. What was used longest ago goes first.
+
+A file appears by a rename, so it is whole. Locks only keep processes from fetching the same block, and from
+counting at the same time: the kernel frees them when their holder dies.
+"""
+
+import contextlib
+import fcntl
+import os
+import secrets
+import shutil
+import socket
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from trainer.config.model import Streaming
+from trainer.errors import ConfigError
+from trainer.storage.retry import backoff
+from trainer.streaming.files.outages import pause
+
+_SUFFIXES = _BLOCK, _DRAFT, _LOCK = ".block", ".draft", ".fetching"
+_LONGEST_WAIT = 120.0
+"""For another process that fetches a block. It may be frozen."""
+_ABANDONED_AFTER = 3600.0
+_EVICT_DOWN_TO = 0.9
+_PAGE = 4096
+
+
+class CacheFolder:
+    def __init__(self, settings: Streaming) -> None:
+        self._limit = settings.cache_size
+        # Machines may share a temporary folder without sharing its locks.
+        usual = Path(tempfile.gettempdir(), f"launcher-cache-{os.getuid()}-{socket.gethostname()}")
+        self.path = Path(os.path.expandvars(settings.cache_dir)).expanduser() if settings.cache_dir else usual
+        self._is_private = not settings.cache_dir
+        self._prefix = f"{self.path.absolute()}/"
+        self._make()
+
+    def open(self, name: str) -> int | None:
+        """A descriptor, which outlasts the file's eviction."""
+        try:
+            descriptor = os.open(f"{self._prefix}{name}{_BLOCK}", os.O_RDONLY)
+        except FileNotFoundError:
+            return None
+        os.utime(descriptor)
+        return descriptor
+
+    def fill(self, name: str, size: int, write: Callable[[BinaryIO], None]) -> int:
+        """Like `open`, after writing the file unless another process does. It may exceed the limit."""
+        self._make()  # Someone may have emptied the temporary folder.
+        with self._turn(name):
+            if (descriptor := self.open(name)) is not None:
+                return descriptor
+            draft = self.path / f"{name}-{secrets.token_hex(4)}{_DRAFT}"
+            try:
+                with draft.open("w+b") as file:
+                    self._resize(file, size)
+                    write(file)
+                    self._resize(file, file.tell(), counted=size)
+                    with contextlib.suppress(FileNotFoundError):
+                        draft.rename(self.path / f"{name}{_BLOCK}")
+                    return os.dup(file.fileno())
+            finally:
+                draft.unlink(missing_ok=True)
+
+    def discard(self, name: str) -> None:
+        (self.path / f"{name}{_BLOCK}").unlink(missing_ok=True)
+
+    def _make(self) -> None:
+        try:
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if self._is_private and self.path.lstat().st_uid != os.getuid():
+                raise PermissionError(0, "it belongs to another user")
+        except OSError as error:
+            raise ConfigError(
+                f"Data cannot be cached in {self.path}: {error.strerror}. Set streaming.cache_dir."
+            ) from None
+
+    @contextlib.contextmanager
+    def _turn(self, name: str) -> Iterator[None]:
+        path, deadline = self.path / f"{name}{_LOCK}", time.monotonic() + _LONGEST_WAIT
+        pauses = backoff(0.001, 0.02)
+        with path.open("ab", buffering=0) as lock:
+            while time.monotonic() < deadline:
+                with contextlib.suppress(BlockingIOError):
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                pause(next(pauses))
+            try:
+                yield
+            finally:
+                path.unlink(missing_ok=True)
+
+    def _resize(self, file: BinaryIO, size: int, counted: int | None = None) -> None:
+        """Makes room first. The total is kept in a file, since adding it up for each block is too slow."""
+        growth = _on_disk(size) - (0 if counted is None else _on_disk(counted))
+        with os.fdopen(os.open(self.path / "total", os.O_RDWR | os.O_CREAT, 0o600), "r+b", 0) as total:
+            fcntl.flock(total, fcntl.LOCK_EX)
+            known = total.read()
+            used = int.from_bytes(known)
+            if not known or (growth > 0 and used + growth > self._limit_beside(used)):
+                used = self._evict(growth)
+            file.truncate(size)
+            os.pwrite(total.fileno(), max(0, used + growth).to_bytes(8), 0)
+
+    def _limit_beside(self, used: int) -> int:
+        """Never more than half of the room that others have left."""
+        return min(self._limit, (used + shutil.disk_usage(self.path).free) // 2)
+
+    def _evict(self, needed: int) -> int:
+        """Returns the bytes that are left."""
+        files = []
+        for entry in os.scandir(self.path):
+            with contextlib.suppress(FileNotFoundError):
+                if entry.name.endswith(_SUFFIXES):
+                    files.append((entry.stat().st_mtime, _on_disk(entry.stat().st_size), entry.name))
+        used = sum(size for _, size, _ in files)
+        goal = _EVICT_DOWN_TO * self._limit_beside(used) - needed
+        for last_used, size, name in sorted(files):
+            if used > goal and (name.endswith(_BLOCK) or time.time() - last_used > _ABANDONED_AFTER):
+                (self.path / name).unlink(missing_ok=True)
+                used -= size
+        return used
+
+
+def _on_disk(size: int) -> int:
+    return -(-size // _PAGE) * _PAGE

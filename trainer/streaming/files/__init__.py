@@ -1,0 +1,1 @@
+"""Finding files in a folder or a bucket, and reading ranges of them."""

@@ -1,0 +1,81 @@
+"""What `Shards` and `Tokens` have in common: a map-style dataset whose samples lie in cached blocks."""
+
+import copy
+import operator
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from torch.utils.data import Dataset
+
+from trainer.errors import ConfigError
+from trainer.streaming.cache import records
+from trainer.streaming.files.patterns import normalized
+from trainer.streaming.preparation.index import Index
+
+Pattern = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+
+class Stream(Dataset[Any], ABC):
+    """Nothing is listed or read until its length is asked for. So an export needs no data."""
+
+    def __init__(self, pattern: Pattern, full_shuffle: bool) -> None:
+        given = [pattern] if isinstance(pattern, str | os.PathLike) else pattern
+        self.patterns, self.full_shuffle = tuple(map(normalized, given)), full_shuffle
+        self._whole: Stream | None = None
+        self._share = (0.0, 1.0)
+
+    def split(self, share: float) -> tuple[Self, Self]:
+        """All but the last `share` of the samples, in the files' order, and that share."""
+        if not 0 < share < 1:
+            raise ConfigError(f"The share to split off must be between 0 and 1, not {share}.")
+        low, high = self._share
+        cut = high - share * (high - low)
+        return self._part(low, cut), self._part(cut, high)
+
+    @cached_property
+    def index(self) -> Index:
+        return self._build_index() if self._whole is None else self._whole.index
+
+    @cached_property
+    def samples(self) -> range:
+        """Those of the index that are its own."""
+        total = int(self.index.edges[-1])
+        # Down, so that the smallest share to be split off still has a sample.
+        return range(*(int(share * total + 1e-6) for share in self._share))
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        places = list(zip(*self.locate(indices), strict=True))
+        return self._finish(records.read(self.index.name, places, self.index.block), places)
+
+    def locate(self, indices: Sequence[int]) -> tuple[list[int], list[int]]:
+        """Each sample's block, and its position in that."""
+        own, edges = self.samples, self.index.edges
+        wanted = np.array([own[operator.index(index)] for index in indices], np.int64)
+        blocks = edges.searchsorted(wanted, "right") - 1
+        return blocks.tolist(), (wanted - edges[blocks]).tolist()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(self.patterns)})"
+
+    def _part(self, low: float, high: float) -> Self:
+        part = copy.copy(self)
+        vars(part).pop("samples", None)
+        part._whole, part._share = self, (low, high)
+        return part
+
+    @abstractmethod
+    def _build_index(self) -> Index: ...
+
+    @abstractmethod
+    def _finish(self, stored: list[Any], places: list[tuple[int, int]]) -> list[Any]:
+        """Samples from what the cache holds."""
