@@ -28,7 +28,7 @@ class Settings:
     def storage(self, url: str) -> Storage:
         """The same one each time, with its connections."""
         if url not in self._opened:
-            self._opened[url] = open_storage(url, self.s3)
+            self._opened.setdefault(url, open_storage(url, self.s3))  # Threads may race here.
         return self._opened[url]
 
     @property

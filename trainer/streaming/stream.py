@@ -1,10 +1,9 @@
 """What `Shards` and `Tokens` have in common: a map-style dataset whose samples lie in cached blocks."""
 
 import copy
-import operator
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, Self
 
@@ -12,7 +11,7 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from trainer.errors import ConfigError
-from trainer.streaming.cache import records
+from trainer.streaming.cache.records import block_cache
 from trainer.streaming.files.patterns import normalized
 from trainer.streaming.preparation.index import Index
 
@@ -50,17 +49,25 @@ class Stream(Dataset[Any], ABC):
     def __len__(self) -> int:
         return len(self.samples)
 
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
     def __getitem__(self, index: int) -> Any:
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         places = list(zip(*self.locate(indices), strict=True))
-        return self._finish(records.read(self.index.name, places, self.index.block), places)
+        return self._finish(block_cache().read(self.index.name, places, self.index.block), places)
 
     def locate(self, indices: Sequence[int]) -> tuple[list[int], list[int]]:
         """Each sample's block, and its position in that."""
         own, edges = self.samples, self.index.edges
-        wanted = np.array([own[operator.index(index)] for index in indices], np.int64)
+        wanted = np.asarray(indices)
+        if wanted.dtype.kind != "i" or not 0 <= wanted.min(initial=0) <= wanted.max(initial=0) < len(own):
+            wanted = np.array(
+                [own[index] - own.start for index in indices], np.int64
+            )  # As a list takes them.
+        wanted = wanted + own.start
         blocks = edges.searchsorted(wanted, "right") - 1
         return blocks.tolist(), (wanted - edges[blocks]).tolist()
 

@@ -12,7 +12,7 @@ import shutil
 import socket
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -21,12 +21,22 @@ from trainer.errors import ConfigError
 from trainer.storage.retry import backoff
 from trainer.streaming.files.outages import pause
 
-_SUFFIXES = _BLOCK, _DRAFT, _LOCK = ".block", ".draft", ".fetching"
+_SUFFIXES = _BLOCK, _DRAFT = ".block", ".draft"
 _LONGEST_WAIT = 120.0
 """For another process that fetches a block. It may be frozen."""
 _ABANDONED_AFTER = 3600.0
 _EVICT_DOWN_TO = 0.9
 _PAGE = 4096
+
+
+class Opened:
+    """A file that stays readable after its eviction, for as long as anyone holds this."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor, self.size = descriptor, os.fstat(descriptor).st_size
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        close(self.descriptor)
 
 
 class CacheFolder:
@@ -39,32 +49,33 @@ class CacheFolder:
         self._prefix = f"{self.path.absolute()}/"
         self._make()
 
-    def open(self, name: str) -> int | None:
-        """A descriptor, which outlasts the file's eviction."""
+    def open(self, name: str) -> Opened | None:
         try:
             descriptor = os.open(f"{self._prefix}{name}{_BLOCK}", os.O_RDONLY)
         except FileNotFoundError:
             return None
         os.utime(descriptor)
-        return descriptor
+        return Opened(descriptor)
 
-    def fill(self, name: str, size: int, write: Callable[[BinaryIO], None]) -> int:
-        """Like `open`, after writing the file unless another process does. It may exceed the limit."""
-        self._make()  # Someone may have emptied the temporary folder.
-        with self._turn(name):
-            if (descriptor := self.open(name)) is not None:
-                return descriptor
-            draft = self.path / f"{name}-{secrets.token_hex(4)}{_DRAFT}"
-            try:
-                with draft.open("w+b") as file:
-                    self._resize(file, size)
-                    write(file)
-                    self._resize(file, file.tell(), counted=size)
-                    with contextlib.suppress(FileNotFoundError):
-                        draft.rename(self.path / f"{name}{_BLOCK}")
-                    return os.dup(file.fileno())
-            finally:
-                draft.unlink(missing_ok=True)
+    def fill(self, name: str, size: int, write: Callable[[BinaryIO], None], *, wait: bool) -> Opened | None:
+        """Writes the file, even one above the limit. If another process is at it, waits or gives None."""
+        draft, pauses = self.path / f"{name}{_DRAFT}", backoff(0.001, 0.02)
+        deadline = time.monotonic() + _LONGEST_WAIT
+        while not (opened := self.open(name)):
+            self._make()  # Someone may have emptied the temporary folder.
+            with _created(draft) as file:
+                if _has_locked(file, draft):
+                    try:
+                        return self.open(name) or self._publish(name, file, draft, size, write)
+                    finally:
+                        if _has_locked(file, draft):
+                            draft.unlink()
+            if not wait:
+                return None
+            if time.monotonic() > deadline:
+                draft = self.path / f"{name}-{secrets.token_hex(4)}{_DRAFT}"
+            pause(next(pauses))
+        return opened
 
     def discard(self, name: str) -> None:
         (self.path / f"{name}{_BLOCK}").unlink(missing_ok=True)
@@ -79,25 +90,20 @@ class CacheFolder:
                 f"Data cannot be cached in {self.path}: {error.strerror}. Set streaming.cache_dir."
             ) from None
 
-    @contextlib.contextmanager
-    def _turn(self, name: str) -> Iterator[None]:
-        path, deadline = self.path / f"{name}{_LOCK}", time.monotonic() + _LONGEST_WAIT
-        pauses = backoff(0.001, 0.02)
-        with path.open("ab", buffering=0) as lock:
-            while time.monotonic() < deadline:
-                with contextlib.suppress(BlockingIOError):
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                pause(next(pauses))
-            try:
-                yield
-            finally:
-                path.unlink(missing_ok=True)
+    def _publish(
+        self, name: str, file: BinaryIO, draft: Path, size: int, write: Callable[[BinaryIO], None]
+    ) -> Opened:
+        self._resize(file, size)
+        write(file)
+        self._resize(file, file.tell(), counted=size)
+        with contextlib.suppress(FileNotFoundError):
+            draft.rename(self.path / f"{name}{_BLOCK}")
+        return Opened(os.dup(file.fileno()))
 
     def _resize(self, file: BinaryIO, size: int, counted: int | None = None) -> None:
         """Makes room first. The total is kept in a file, since adding it up for each block is too slow."""
         growth = _on_disk(size) - (0 if counted is None else _on_disk(counted))
-        with os.fdopen(os.open(self.path / "total", os.O_RDWR | os.O_CREAT, 0o600), "r+b", 0) as total:
+        with _created(self.path / "total") as total:
             fcntl.flock(total, fcntl.LOCK_EX)
             known = total.read()
             used = int.from_bytes(known)
@@ -124,6 +130,20 @@ class CacheFolder:
                 (self.path / name).unlink(missing_ok=True)
                 used -= size
         return used
+
+
+def _created(path: Path) -> BinaryIO:
+    """Or opened as it is."""
+    return os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b")
+
+
+def _has_locked(file: BinaryIO, path: Path) -> bool:
+    """And whether it is still the file at that path, which its last holder may have renamed."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    except (BlockingIOError, FileNotFoundError):
+        return False
 
 
 def _on_disk(size: int) -> int:

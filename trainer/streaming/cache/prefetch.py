@@ -15,7 +15,7 @@ from typing import Any
 
 from trainer.process.shadowing import PYTHON
 from trainer.streaming import settings
-from trainer.streaming.cache import records
+from trainer.streaming.cache.records import block_cache
 from trainer.streaming.formats.blocks import Block
 
 _THREADS = 6
@@ -30,7 +30,9 @@ class Prefetcher:
             self._process = subprocess.Popen(command, stdin=theirs.fileno(), process_group=0)
         self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         current = settings.current()
-        streaming = current.streaming.model_copy(update={"cache_dir": str(records.folder().path.absolute())})
+        streaming = current.streaming.model_copy(
+            update={"cache_dir": str(block_cache().folder.path.absolute())}
+        )
         self._outbox.put((streaming, current.s3))
         threading.Thread(target=self._send, args=(Connection(ours.detach()),), daemon=True).start()
 
@@ -67,8 +69,9 @@ def main() -> None:
 
     def work() -> None:
         while True:
+            name, number, block = wanted.get()
             with contextlib.suppress(Exception):
-                records.fetch(*wanted.get())
+                block_cache().fetch(name, number, lambda _: block, wait=False)  # noqa: B023 (called at once)
 
     with contextlib.suppress(EOFError, OSError):
         settings.use(settings.Settings(*connection.recv()))

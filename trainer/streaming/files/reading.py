@@ -70,9 +70,10 @@ def _from_folder(path: str, part: range) -> tuple[bytes, int, str]:
 
 
 class FileReader(io.RawIOBase):
-    """For libraries that want a file object. Each read is a request, and the file ends at `stop`."""
+    """For libraries that want a file object. It ends at `stop`. A request takes `ahead` bytes at least."""
 
-    def __init__(self, file: File, start: int = 0, stop: int | None = None) -> None:
+    def __init__(self, file: File, start: int = 0, stop: int | None = None, ahead: int = 0) -> None:
+        self._ahead = ahead
         self._file, self._position, self._stop = file, start, file.size if stop is None else stop
         self._held, self._held_from = b"", 0
 
@@ -82,10 +83,9 @@ class FileReader(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         start, stop = self._position, min(self._position + len(buffer), self._stop)
-        if self._held_from <= start <= stop <= self._held_from + len(self._held):
-            data = memoryview(self._held)[start - self._held_from : stop - self._held_from]
-        else:
-            data = memoryview(read_range(self._file, start, stop))
+        if not self._held_from <= start <= stop <= self._held_from + len(self._held):
+            self.hold(start, min(max(stop, start + self._ahead), self._stop))
+        data = memoryview(self._held)[start - self._held_from : max(start, stop) - self._held_from]
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)

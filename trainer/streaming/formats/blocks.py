@@ -3,10 +3,18 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
-LARGEST_BLOCK, SMALLEST_BLOCK, FEWEST_BLOCKS = 8 * 2**20, 4096, 2048
+LARGEST_BLOCK, SMALLEST_BLOCK, FEWEST_BLOCKS = 8 * 2**20, 4096, 1024
 """Small data gets small blocks, so that those in use are a fair sample and still a small share of it."""
 
 Record = dict[str, Any]
+
+
+class Json(bytes):
+    """A record that is still the text of a JSON object. Only who uses it pays for parsing it."""
+
+
+Undecoded = tuple[Record, tuple[str, ...]]
+"""A record, and those of its fields that are still UTF-8, for the same reason."""
 
 
 class Block(Protocol):
@@ -29,6 +37,13 @@ class Span(NamedTuple):
     records: int
     size: int
     checksum: int
+
+
+def decoded(record: Any, texts: tuple[str, ...]) -> Any:
+    for name in texts:
+        if record[name] is not None:
+            record[name] = record[name].decode()
+    return record
 
 
 def block_size(total: int) -> int:

@@ -6,12 +6,13 @@ import json
 import zlib
 from collections.abc import Iterator
 
-from trainer.streaming.formats.blocks import Record
+from trainer.streaming.formats.blocks import Json, Record
 
 LONGEST_LINE = 256 * 2**20
 TEXT_PIECE = 2**20
 """A longer text file is cut into records of about this size, at line ends."""
-_PADDING = "\ufeff\x1a \t\r\n"
+_CHUNK = 2**20
+_PADDING = codecs.BOM_UTF8 + b"\x1a \t\r\n"
 """Files that were joined keep their byte-order marks, and DOS ends one with Ctrl-Z."""
 
 
@@ -19,21 +20,14 @@ def is_utf16(stream: io.BufferedReader) -> bool:
     return stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
-def json_records(stream: io.BufferedReader) -> Iterator[tuple[Record, int, int]]:
-    for number, line, checksum, end in _lines(stream):
-        if not (line := line.strip(_PADDING)):
-            continue
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            cause = (
-                f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-            )
-            advice = ". Write each object on one line, with no list around them" * (line in "[{")
-            raise ValueError(f"line {number} is not valid JSON ({cause}){advice}") from None
-        if not isinstance(record, dict):
-            raise ValueError(f"line {number} holds a {type(record).__name__}, and not one JSON object")
-        yield record, checksum, end
+def json_records(stream: io.BufferedReader, *, check: bool) -> Iterator[tuple[Json, int, int]]:
+    end = 0
+    for number, line in enumerate(_lines(stream), start=1):
+        end += len(line)
+        if text := line.strip(_PADDING):
+            if check:
+                _check_json(text, number)
+            yield Json(text), zlib.crc32(text), end
 
 
 def text_records(stream: io.BufferedReader) -> Iterator[tuple[Record, int, int]]:
@@ -43,29 +37,50 @@ def text_records(stream: io.BufferedReader) -> Iterator[tuple[Record, int, int]]
     def taken() -> Iterator[tuple[Record, int, int]]:
         text = "".join(piece).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
         piece.clear()
-        if text.strip(_PADDING):
+        if text.strip():
             yield {"text": text}, zlib.crc32(text.encode()), end
 
-    for _, line, _, end in _lines(stream):
-        piece.append(line)
-        if end - start >= TEXT_PIECE:
+    for number, line in enumerate(_lines(stream), start=1):
+        piece.append(_decoded(line, number))
+        if (end := end + len(line)) - start >= TEXT_PIECE:
             yield from taken()
             start = end
     yield from taken()
 
 
-def _lines(stream: io.BufferedReader) -> Iterator[tuple[int, str, int, int]]:
-    encoding = "utf-16" if is_utf16(stream) else "utf-8"
-    # Bad bytes pass here and fail below, where their line is known.
-    text = io.TextIOWrapper(stream, encoding, "surrogateescape", newline="")
-    number = end = 0
-    while line := text.readline(LONGEST_LINE):
-        number += 1
-        try:
-            data = line.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(f"line {number} is not UTF-8, at column {error.start + 1}") from None
-        if len(line) == LONGEST_LINE:
-            raise ValueError(f"line {number} is longer than {LONGEST_LINE >> 20} MiB")
-        end += len(data)
-        yield number, line, zlib.crc32(data), end
+def _check_json(text: bytes, number: int) -> None:
+    try:
+        record = json.loads(_decoded(text, number))
+    except json.JSONDecodeError as error:
+        advice = ". Write each object on one line, with no list around them" * (text in b"[{")
+        raise ValueError(
+            f"line {number} is not valid JSON ({error.msg}: column {error.colno}){advice}"
+        ) from None
+    except RecursionError:
+        raise ValueError(f"line {number} is nested too deeply") from None
+    if not isinstance(record, dict):
+        raise ValueError(f"line {number} holds a {type(record).__name__}, and not one JSON object")
+
+
+def _decoded(line: bytes, number: int) -> str:
+    try:
+        return line.decode()
+    except UnicodeDecodeError as error:
+        raise ValueError(f"line {number} is not UTF-8, at its byte {error.start + 1}") from None
+
+
+def _lines(stream: io.BufferedReader) -> Iterator[bytes]:
+    """With their ends, of any kind."""
+    chunks = iter(lambda: stream.read(_CHUNK), b"")
+    if is_utf16(stream):
+        chunks = map(str.encode, codecs.iterdecode(chunks, "utf-16"))
+    unfinished: list[bytes] = []
+    for chunk in chunks:
+        unfinished.append(chunk)
+        if b"\n" in chunk or b"\r" in chunk:
+            *lines, last = b"".join(unfinished).splitlines(keepends=True)
+            unfinished = [last]
+            yield from lines
+        elif sum(map(len, unfinished)) > LONGEST_LINE:
+            raise ValueError(f"a line is longer than {LONGEST_LINE >> 20} MiB")
+    yield from b"".join(unfinished).splitlines(keepends=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from trainer.errors import ConfigError
 from trainer.streaming.files.reading import File, FileReader, read_range
 from trainer.streaming.formats.arrow import pyarrow
-from trainer.streaming.formats.blocks import Record, Span
+from trainer.streaming.formats.blocks import Span, Undecoded
 
 _FOOTERS_PER_BLOCK = 16
 """Reading a block may take its file's footer too, which must stay a small share of the traffic."""
@@ -31,7 +32,7 @@ def scan(file: File, block_size: int) -> Iterator[Span]:
             start, rows, size, stored = number + 1, 0, 0, 0
 
 
-def unpack(file: File, span: Span, columns: Sequence[str] | None) -> Iterator[Record]:
+def unpack(file: File, span: Span, columns: Sequence[str] | None) -> Iterator[Undecoded]:
     metadata, checksum = _footer(file)
     if checksum != span.checksum:
         raise file.changed()
@@ -48,7 +49,18 @@ def unpack(file: File, span: Span, columns: Sequence[str] | None) -> Iterator[Re
     for number in groups:
         with _explained(file, f"row group {number}"):
             for batch in table.iter_batches(_ROWS_AT_ONCE, [number], columns, use_threads=False):
-                yield from batch.to_pylist()
+                yield from _rows_of(batch)
+
+
+def _rows_of(batch: Any) -> Iterator[Undecoded]:
+    arrow = pyarrow()
+    batch.validate(full=True)
+    binary = {arrow.string(): arrow.binary(), arrow.large_string(): arrow.large_binary()}
+    columns = [
+        column.view(binary[column.type]) if column.type in binary else column for column in batch.columns
+    ]
+    texts = tuple(dict.fromkeys(field.name for field in batch.schema if field.type in binary))
+    return zip(arrow.record_batch(columns, batch.schema.names).to_pylist(), itertools.repeat(texts))
 
 
 @functools.lru_cache(maxsize=32)

@@ -1,13 +1,14 @@
 """A block of a file of records, whichever kind that is."""
 
+import json
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from trainer.errors import ConfigError
 from trainer.streaming.files.listing import kind_of
 from trainer.streaming.files.reading import File
 from trainer.streaming.formats import parquet, sequential
-from trainer.streaming.formats.blocks import Record, Span
+from trainer.streaming.formats.blocks import Json, Record, Span, Undecoded, decoded
 
 RECORD_KINDS = ("parquet", "json", "text", "tar")
 
@@ -34,7 +35,8 @@ class RecordBlock(NamedTuple):
     def place(self, position: int) -> str:
         return f"record {self.first + position + 1} of {self.file.url}"
 
-    def unpack(self) -> Iterator[Record]:
+    def unpack(self) -> Iterator[Any]:
+        records: Iterator[Record | Json | Undecoded]
         if kind_of(self.file) == "parquet":
             records = parquet.unpack(self.file, self.span, self.columns)
         else:
@@ -47,7 +49,12 @@ class RecordBlock(NamedTuple):
         if count != self.records:
             raise self.file.changed()
 
-    def _narrowed(self, record: Record, columns: tuple[str, ...], position: int) -> Record:
+    def _narrowed(self, stored: Record | Json | Undecoded, columns: tuple[str, ...], position: int) -> Record:
+        try:
+            record = json.loads(stored) if isinstance(stored, Json) else stored
+        except ValueError:
+            raise self.file.changed() from None
+        record = decoded(*record) if isinstance(record, tuple) else record
         try:
             return {name: record[name] for name in columns}
         except KeyError as error:

@@ -8,7 +8,7 @@ from trainer.streaming.files.listing import compression_of, kind_of
 from trainer.streaming.files.reading import LARGEST_READ, File, FileReader
 from trainer.streaming.formats import lines, tar
 from trainer.streaming.formats.arrow import pyarrow
-from trainer.streaming.formats.blocks import Record, Span
+from trainer.streaming.formats.blocks import Json, Record, Span
 
 _MODULUS = 2**61 - 1
 
@@ -35,7 +35,7 @@ def scan(file: File, block_size: int) -> Iterator[Span]:
         yield Span(start, file.size if is_one_block else end, records, end - start, checksum)
 
 
-def unpack(file: File, span: Span) -> Iterator[Record]:
+def unpack(file: File, span: Span) -> Iterator[Record | Json]:
     """The scan has passed these records, so whatever is wrong with them has happened since."""
     checksum = 0
     try:
@@ -49,17 +49,18 @@ def unpack(file: File, span: Span) -> Iterator[Record]:
 
 
 def _opened(file: File, start: int, stop: int) -> io.BufferedReader:
-    reader = FileReader(file, start, stop)
-    stream: io.BufferedReader = io.BufferedReader(reader, max(1, min(stop - start, LARGEST_READ)))
+    stream: io.BufferedReader = io.BufferedReader(FileReader(file, start, stop, ahead=LARGEST_READ), 2**16)
     if compression := compression_of(file):
         return io.BufferedReader(pyarrow().CompressedInputStream(stream, compression), 2**20)
     return stream
 
 
-def _parsed(file: File, stream: io.BufferedReader, *, whole: bool) -> Iterator[tuple[Record, int, int]]:
+def _parsed(
+    file: File, stream: io.BufferedReader, *, whole: bool
+) -> Iterator[tuple[Record | Json, int, int]]:
     if kind_of(file) == "tar":
         return tar.tar_records(stream, whole=whole)
-    return lines.json_records(stream) if kind_of(file) == "json" else lines.text_records(stream)
+    return lines.json_records(stream, check=whole) if kind_of(file) == "json" else lines.text_records(stream)
 
 
 def _folded(checksum: int, own: int) -> int:
