@@ -7,8 +7,9 @@ from pathlib import Path
 
 import torch
 
+from trainer.checkpoint.pretrained import pretrained_part, save_pretrained
 from trainer.checkpoint.restore import read_state
-from trainer.checkpoint.weights import export, load_weights, scored_weights
+from trainer.checkpoint.weights import UNAVERAGED, export, load_weights, read_part, scored_weights
 from trainer.config import Config
 from trainer.devices.runtime import set_up_process
 from trainer.distributed.group import Group
@@ -18,6 +19,7 @@ from trainer.process.status import WorkerStatus
 from trainer.run.catalog import Catalog, Manifest
 from trainer.run.journal import finite_or_none
 from trainer.storage import StorageError, open_storage
+from trainer.streaming import settings as streaming
 from trainer.training.state import TrainState
 from trainer.training.validation import validate
 from trainer.training.workload import Workload
@@ -44,9 +46,20 @@ def evaluate(config: Config, catalog: Catalog, manifest: Manifest) -> dict[str, 
         workload.loader.close()
 
 
+def export_pretrained(config: Config, catalog: Catalog, manifest: Manifest, folder: Path, part: str) -> None:
+    """Builds the task, since only its model knows how to describe itself."""
+    task = build_task(config)
+    model = pretrained_part(task, "model" if part == UNAVERAGED else part)
+    try:
+        load_weights(model, read_part(catalog, manifest, part)[0], resize_buffers=True)
+    except RuntimeError as error:
+        raise ConfigError(f"The checkpoint does not fit the model that the task builds. {error}") from error
+    save_pretrained(task, model, folder)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser()
-    parser.add_argument("action", choices=("evaluate", "export"))
+    parser.add_argument("action", choices=("evaluate", "export", "export-pretrained"))
     parser.add_argument("run")
     parser.add_argument("checkpoint")
     parser.add_argument("output", type=Path)
@@ -58,9 +71,13 @@ def main() -> int:
         if arguments.action == "export":
             if others := export(catalog, manifest, arguments.output, arguments.part):
                 print(f"--part exports what else the checkpoint holds: {', '.join(others)}")
+            return 0
+        config = Config.model_validate_json(sys.stdin.read())
+        streaming.use(streaming.Settings(config.streaming, config.s3, arguments.run))
+        if arguments.action == "evaluate":
+            arguments.output.write_text(json.dumps(finite_or_none(evaluate(config, catalog, manifest))))
         else:
-            scores = evaluate(Config.model_validate_json(sys.stdin.read()), catalog, manifest)
-            arguments.output.write_text(json.dumps(finite_or_none(scores)))
+            export_pretrained(config, catalog, manifest, arguments.output, arguments.part)
     except (FatalError, StorageError) as error:
         print(error, file=sys.stderr)
         return 2 if isinstance(error, ConfigError) else 1

@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from launcher.commands.observe import run_argument
+from launcher.commands.results import file_at
 from launcher.runs.status import find_run, find_submission
 from trainer.errors import ConfigError
 from trainer.storage import open_storage
@@ -16,22 +17,21 @@ from trainer.storage import open_storage
 @click.option(
     "--output",
     "-o",
-    type=click.Path(dir_okay=False, path_type=Path),
     metavar="FILE.html",
     help="Default: <name>-report.html here.",
 )
-def report_command(run: str, output: Path | None) -> None:
+def report_command(run: str, output: str | None) -> None:
     """Writes one self-contained HTML page about a run, live or over."""
     from launcher.views.report.page import render_report
 
     submission = find_submission(run)
-    page, output = render_report(submission), output or Path(f"{submission.run.name}-report.html")
+    page, path = render_report(submission), file_at(output or ".", f"{submission.run.name}-report.html")
     try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        output.write_text(page, encoding="utf-8", errors="replace")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(page, encoding="utf-8", errors="replace")
     except OSError as error:
-        raise ConfigError(f"Cannot write {output}: {error.strerror}.") from error
-    print(f"Wrote {output}")
+        raise ConfigError(f"Cannot write {path}: {error.strerror}.") from error
+    print(f"Wrote {path}")
 
 
 @click.command("monitor")

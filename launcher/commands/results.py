@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -50,8 +51,6 @@ def checkpoints_command(run: str, verify: bool, as_json: bool) -> None:
 @json_option
 def evaluate_command(run: str, checkpoint: str, as_json: bool) -> None:
     """Scores a checkpoint on this box: with the spec as it is now if RUN is one, else as it was submitted."""
-    from components.preparation import prepare  # Other commands start faster without it.
-
     submission = find_submission(run)
     step = Catalog(submission.run.storage).select(checkpoint).step
     record, secrets = submission.record, {}
@@ -62,13 +61,9 @@ def evaluate_command(run: str, checkpoint: str, as_json: bool) -> None:
         )
         stored, secrets = spec.model_copy(update={"train": train}).stored(), spec.secrets()
         record = record.replace(spec=stored, workdir=str(Path(run).parent.resolve()), code=None)
-    os.environ.update({"PYTHONHASHSEED": "0"} | os.environ | secrets)
-    log = functools.partial(print, file=sys.stderr)
-    with prepare(Submission(submission.run, record), log, training=False) as ready:
-        output = ready.scratch / "scores.json"
-        arguments = ["evaluate", submission.run.url, str(step), str(output)]
-        settings = json.dumps(ready.submission.config.stored()).encode()
-        _run_with_torch(arguments, ready.python, input=settings)
+    with tempfile.TemporaryDirectory() as scratch:
+        output = Path(scratch, "scores.json").absolute()
+        _run_with_task(Submission(submission.run, record), secrets, "evaluate", str(step), str(output))
         scores = json.loads(output.read_text())
     if as_json:
         print(json.dumps({"step": step, "validation": scores}, indent=2))
@@ -82,8 +77,16 @@ def evaluate_command(run: str, checkpoint: str, as_json: bool) -> None:
     "--output",
     "-o",
     required=True,
-    type=click.Path(dir_okay=False, path_type=Path),
-    metavar="FILE.safetensors",
+    metavar="PATH",
+    help="A .safetensors file, or a folder.",
+)
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["safetensors", "huggingface"]),
+    default="safetensors",
+    show_default=True,
+    help="`huggingface` builds the task on this box, and writes a folder for from_pretrained or peft.",
 )
 @checkpoint_option
 @click.option(
@@ -93,12 +96,28 @@ def evaluate_command(run: str, checkpoint: str, as_json: bool) -> None:
     metavar="NAME",
     help="Another attribute of the task, or `unaveraged` for the weights behind an average.",
 )
-def export_command(run: str, output: Path, checkpoint: str, part: str) -> None:
-    """Writes the weights that a checkpoint was scored with as safetensors, under the model's key names."""
-    folder = find_submission(run).run
-    step = Catalog(folder.storage).select(checkpoint).step
-    _run_with_torch(["export", folder.url, str(step), str(output.absolute()), f"--part={part}"])
-    print(f"Wrote the weights of step {step} to {output}")
+def export_command(run: str, output: str, form: str, checkpoint: str, part: str) -> None:
+    """Writes the weights that a checkpoint was scored with, under the model's key names."""
+    submission = find_submission(run)
+    step = Catalog(submission.run.storage).select(checkpoint).step
+    path = Path(output) if form == "huggingface" else file_at(output, f"{part}.safetensors")
+    arguments = [str(step), str(path.absolute()), f"--part={part}"]
+    if form == "huggingface":
+        secrets = load_spec(Path(run)).secrets() if Path(run).is_file() else {}
+        _run_with_task(submission.unless_refused(), secrets, "export-pretrained", *arguments)
+    else:
+        _run_with_torch(["export", submission.run.url, *arguments])
+    print(f"Wrote the weights of step {step} to {path}")
+
+
+def _run_with_task(submission: Submission, secrets: dict[str, str], action: str, *arguments: str) -> None:
+    """With the submission's code and `setup`."""
+    from components.preparation import prepare  # Other commands start faster without it.
+
+    os.environ.update({"PYTHONHASHSEED": "0"} | os.environ | secrets)
+    with prepare(submission, functools.partial(print, file=sys.stderr), training=False) as ready:
+        settings = json.dumps(ready.submission.config.stored()).encode()
+        _run_with_torch([action, submission.run.url, *arguments], ready.python, input=settings)
 
 
 def _run_with_torch(arguments: list[str], python: str = sys.executable, **options: Any) -> None:
@@ -139,3 +158,9 @@ def _as_row(facts: dict[str, Any], verified: bool) -> tuple[object, ...]:
     reasons = [*(["permanent"] if facts["permanent"] else []), *(f"best {name}" for name in facts["best"])]
     saved = f"{datetime.fromtimestamp(facts['time']):%Y-%m-%d %H:%M:%S}"
     return facts["step"], saved, f"{facts['bytes'] / 2**20:.1f} MiB", ", ".join(reasons) or "recent", check
+
+
+def file_at(output: str, name: str) -> Path:
+    """`output`, or the file of that name in it if it names a folder. `Path` would drop a final slash."""
+    is_folder = output.rpartition("/")[2] in ("", ".", "..") or os.path.isdir(output)  # noqa: PTH112 (Path's may raise)
+    return Path(output, name) if is_folder else Path(output)

@@ -87,17 +87,23 @@ def _unwrapped(weights: dict[str, Any], own: Set[str]) -> dict[str, Any]:
     return {name.removeprefix(prefix): value for name, value in weights.items() if name.startswith(prefix)}
 
 
-def export(catalog: Catalog, manifest: Manifest, path: Path, part: str = "model") -> list[str]:
-    """Returns the names of the other parts."""
+def read_part(catalog: Catalog, manifest: Manifest, part: str) -> tuple[Any, list[str]]:
+    """Its state, and the names of the other parts."""
     saved = read_state(catalog, manifest)
     parts = {UNAVERAGED: saved["model"]} if saved.get("averaged") else {}
     parts |= saved.get("attributes", {}) | {"model": scored_weights(saved)}
     parts = {name: one for name, one in parts.items() if any(_tensors_in(one, name))}
     if part not in parts:
         raise ConfigError(f"The checkpoint has no tensors under '{part}'. Its parts are: {', '.join(parts)}.")
-    prefix = part if isinstance(parts[part], Tensor) else ""
+    return parts.pop(part), list(parts)
+
+
+def export(catalog: Catalog, manifest: Manifest, path: Path, part: str = "model") -> list[str]:
+    """Returns the names of the other parts."""
+    state, others = read_part(catalog, manifest, part)
+    prefix = part if isinstance(state, Tensor) else ""
     # Copies, because safetensors refuses tensors that share memory, as tied weights do.
-    tensors = {plain_name(name): value.clone() for name, value in _tensors_in(parts.pop(part), prefix)}
+    tensors = {plain_name(name): value.clone() for name, value in _tensors_in(state, prefix)}
     unfinished = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -108,7 +114,7 @@ def export(catalog: Catalog, manifest: Manifest, path: Path, part: str = "model"
     finally:
         with contextlib.suppress(OSError):
             unfinished.unlink()
-    return list(parts)
+    return others
 
 
 def _tensors_in(state: Any, path: str) -> Iterator[tuple[str, Tensor]]:
