@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trainer.recipes.data.vocabulary import PAD
-from trainer.recipes.files.masks import IGNORED
+from trainer.recipes.files.decoding.masks import IGNORED
 
 
 def l1(prediction: Tensor, truth: Tensor) -> Tensor:

@@ -19,8 +19,10 @@ from trainer.recipes.data.described import (
     matches,
     one_text_each,
     read_records,
+    stream_records,
 )
 from trainer.recipes.data.vocabulary import Vocabulary
+from trainer.recipes.files.records import Records, is_streamed
 from trainer.recipes.losses import image_text_terms
 from trainer.recipes.metrics import cider, exact_match, recall_at_k
 from trainer.recipes.models.image_text import ImageTextTransformer
@@ -68,21 +70,28 @@ class Multitask(Task):
         self.train_kinds = {name: spec.kind for name, spec in train.items()}
         self.val_kinds = {name: spec.kind for name, spec in val.items()}
 
-        read = partial(read_records, frames=frames, check=check_files)
-        records = {name: one_text_each(read(spec)) for name, spec in train.items()}
+        def read(spec: TextSet, *, one_text: bool) -> list[Record] | Records:
+            if is_streamed(spec.manifest):
+                return stream_records(spec, frames, one_text=one_text)
+            listed = read_records(spec, frames, check_files)
+            return one_text_each(listed) if one_text else listed
+
+        if not vocabulary and any(is_streamed(spec.manifest) for spec in train.values()):
+            raise ConfigError("Streamed texts are not read before training, so they need args.vocabulary.")
+        records = {name: read(spec, one_text=True) for name, spec in train.items()}
         texts = (text for rows in records.values() for row in rows for text in (row.question, *row.texts))
         self.vocabulary = (
             Vocabulary.from_file(vocabulary) if vocabulary else Vocabulary.from_texts(texts, vocabulary_size)
         )
 
-        def source(spec: TextSet, rows: list[Record]) -> Source:
+        def source(spec: TextSet, rows: list[Record] | Records) -> Source:
             batcher = partial(collate, vocabulary=self.vocabulary, max_words=max_words)
             dataset = DescribedImages(rows, image_size, blind)
             joint = negatives == "batch" and spec.kind in ("retrieval", "pretrain")
             return Source(dataset, spec.weight, batcher, spec.batch_size, spec.micro_batch_size, joint=joint)
 
         self.train_data = {name: source(spec, records[name]) for name, spec in train.items()}
-        self.val_data = {name: source(spec, read(spec)) for name, spec in val.items()} or None
+        self.val_data = {name: source(spec, read(spec, one_text=False)) for name, spec in val.items()} or None
 
         words = len(self.vocabulary)
         if model:

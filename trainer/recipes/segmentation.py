@@ -12,7 +12,7 @@ from torch import Tensor
 from trainer.recipes import losses
 from trainer.recipes.arguments import as_terms, checked, choose_loss, expect_shape, own_model
 from trainer.recipes.data.labelled import ROLES, LabelledImages, pad_and_stack, survey_pairs
-from trainer.recipes.files.masks import IGNORED, choose_labels
+from trainer.recipes.files.decoding.masks import IGNORED, choose_labels
 from trainer.recipes.files.sets import (
     Place,
     Validation,

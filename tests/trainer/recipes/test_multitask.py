@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 from tests.support.recipe_files import batch_of, scores_of, write_photos, write_rows
 from trainer import fit
 from trainer.errors import ConfigError
-from trainer.recipes.files.images import read_image
+from trainer.recipes.files.decoding.images import read_image
 from trainer.recipes.models.masked_vit import MaskedViT
 from trainer.recipes.multitask import Multitask
 

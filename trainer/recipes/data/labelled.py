@@ -11,8 +11,8 @@ from torch import Tensor
 
 from trainer.errors import ConfigError
 from trainer.recipes.data.augment import crop, random_corner, random_flips
-from trainer.recipes.files.images import image_size, read_image
-from trainer.recipes.files.masks import IGNORED, Labels, read_mask
+from trainer.recipes.files.decoding.images import Picture, image_size, read_image
+from trainer.recipes.files.decoding.masks import IGNORED, Labels, read_mask
 from trainer.recipes.files.sets import Decoded, Files
 from trainer.recipes.files.survey import survey
 
@@ -21,7 +21,7 @@ ROLES = ("images", "masks")
 
 @dataclass(frozen=True)
 class SurveyedPairs:
-    """Images and masks that all open, and whose sizes agree."""
+    """Images and masks that all open, and whose sizes agree. Streamed ones are checked as they are read."""
 
     files: Files
     values: dict[Path, Sequence[int]]
@@ -30,11 +30,12 @@ class SurveyedPairs:
 
 
 def survey_pairs(files: Files) -> SurveyedPairs:
+    if not isinstance(files, list):
+        return SurveyedPairs(files, {}, 0)
     images, masks = zip(*files, strict=True)
     sizes, facts = survey(images, image_size), survey(masks, _mask_facts)
     for (image, mask), size, (mask_size, _) in zip(files, sizes, facts, strict=True):
-        if size != mask_size:
-            raise ConfigError(f"{mask} is {mask_size[1]}x{mask_size[0]}, but {image} is {size[1]}x{size[0]}")
+        _check_sizes(image, size, mask, mask_size)
     values = {mask: found for mask, (_, found) in zip(masks, facts, strict=True)}
     return SurveyedPairs(files, values, sum(height * width for height, width in sizes))
 
@@ -89,5 +90,12 @@ def _mask_facts(path: Path) -> tuple[list[int], list[int]]:
     return list(mask.shape), mask.unique().tolist()
 
 
-def _read_pair(paths: tuple[Path, ...], labels: Labels, channels: int) -> tuple[Tensor, Tensor]:
-    return read_image(paths[0], channels), labels.classes_of(read_mask(paths[1]), paths[1])
+def _check_sizes(image: Picture, size: Sequence[int], mask: Picture, mask_size: Sequence[int]) -> None:
+    if size != mask_size:
+        raise ConfigError(f"{mask} is {mask_size[1]}x{mask_size[0]}, but {image} is {size[1]}x{size[0]}")
+
+
+def _read_pair(paths: tuple[Picture, ...], labels: Labels, channels: int) -> tuple[Tensor, Tensor]:
+    image, mask = read_image(paths[0], channels), read_mask(paths[1])
+    _check_sizes(paths[0], image.shape[1:], paths[1], mask.shape)
+    return image, labels.classes_of(mask, paths[1])

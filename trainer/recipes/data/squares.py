@@ -2,12 +2,11 @@
 
 import math
 from functools import partial
-from pathlib import Path
 
 from torch import Tensor
 
 from trainer.recipes.data.augment import centre_square, random_flips, random_square
-from trainer.recipes.files.images import image_size, read_image
+from trainer.recipes.files.decoding.images import Picture, image_size, read_image
 from trainer.recipes.files.sets import Decoded, Files
 from trainer.recipes.files.survey import survey
 
@@ -25,6 +24,7 @@ class Squares:
         min_area: float | None = None,
         flips: bool = False,
     ) -> None:
+        check &= isinstance(files, list)
         pixels = sum(map(math.prod, survey([path for (path,) in files], image_size))) if check else math.inf
         self._images = Decoded(files, partial(_read, channels=channels), 4 * channels * pixels)
         self._size, self._min_area, self._flips = size, min_area, flips
@@ -39,5 +39,5 @@ class Squares:
         return random_flips(random_square(image, self._size, self._min_area), horizontal=self._flips)[0]
 
 
-def _read(paths: tuple[Path, ...], channels: int) -> Tensor:
+def _read(paths: tuple[Picture, ...], channels: int) -> Tensor:
     return read_image(paths[0], channels)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from trainer.errors import ConfigError
-from trainer.recipes.files.images import EXTENSIONS
+from trainer.recipes.files.decoding.images import EXTENSIONS
 
 log = logging.getLogger(__name__)
 

@@ -75,7 +75,7 @@ def has_columns(path: Path, columns: Sequence[str]) -> bool:
         _, record = next(_records(path, columns))
     except (ConfigError, StopIteration):
         return False
-    return isinstance(record, dict) and all(_find_key(name, list(map(_plain, record))) for name in columns)
+    return isinstance(record, dict) and all(find_key(name, list(map(_plain, record))) for name in columns)
 
 
 def _records(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, Any]]:
@@ -117,7 +117,7 @@ def _csv_records(text: str, path: Path, columns: Sequence[str]) -> Iterator[tupl
     lines = list(io.StringIO(text))
     skipped, delimiter, header = _find_header(lines, path, columns)
     for column in columns:
-        if header.count(_find_key(column, header) or column) > 1:
+        if header.count(find_key(column, header) or column) > 1:
             raise ConfigError(f"{path}, line {skipped}: two columns are called {column}")
     reader = csv.reader(lines[skipped:], delimiter=delimiter, skipinitialspace=True, strict=True)
     place = f"line {skipped + 1}"
@@ -148,7 +148,7 @@ def _find_header(lines: list[str], path: Path, columns: Sequence[str]) -> tuple[
         }
         for delimiter, cells in splits.items():
             header = list(map(_plain, cells))
-            if all(_find_key(column, header) for column in columns):
+            if all(find_key(column, header) for column in columns):
                 return number, delimiter, header
     first = next((line.strip() for line in lines if line.strip()), "")
     raise ConfigError(f"{path} needs a header row with {', '.join(columns)}, but starts with {first[:80]!r}")
@@ -161,7 +161,7 @@ def _row(path: Path, place: str, record: Any, columns: Sequence[str]) -> Row:
         raise row.error(f"expected an object with {', '.join(columns)}")
     record = {_plain(key): value for key, value in record.items()}
     for column in columns:
-        value = record.get(_find_key(column, list(record)))
+        value = record.get(find_key(column, list(record)))
         items = [item for item in (value if isinstance(value, list) else [value]) if item is not None]
         if any(isinstance(item, list | dict) for item in items):
             raise row.error(f"{column} must be a text or a list of texts")
@@ -171,7 +171,7 @@ def _row(path: Path, place: str, record: Any, columns: Sequence[str]) -> Row:
     return row
 
 
-def _find_key(column: str, keys: list[str]) -> str | None:
+def find_key(column: str, keys: list[str]) -> str | None:
     return next((name for name in (column, *_ALIASES.get(column, ())) if name in keys), None)
 
 

@@ -1,4 +1,4 @@
-"""Turns a recipe's `train` and `val` arguments into lists of files."""
+"""Turns a recipe's `train` and `val` arguments into lists of files, or streams of them."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Mapping
@@ -10,8 +10,10 @@ from pydantic import Field
 from torch import Tensor
 
 from trainer.errors import ConfigError
+from trainer.recipes.files.decoding.images import Picture
 from trainer.recipes.files.folders import list_images, pair_images
 from trainer.recipes.files.manifest import read_manifest
+from trainer.recipes.files.records import Records, is_streamed
 from trainer.recipes.files.samples import SAMPLE_PREFIX, sample_path
 from trainer.task import DEFAULT_SOURCE, Source
 
@@ -20,7 +22,8 @@ Place = str | Path | dict[str, str | Path]
 Share = Annotated[float, Field(gt=0, lt=1, strict=True)]
 Validation = Share | Place | dict[str, Place] | None
 """One place, several by name, or the share of the training files to hold out."""
-Files = list[tuple[Path, ...]]
+Listed = list[tuple[Path, ...]]
+Files = Listed | Records
 """One entry per sample: an image, or a pair."""
 
 T = TypeVar("T")
@@ -32,7 +35,9 @@ def locate(place: str | Path) -> Path:
     if isinstance(place, str) and place.startswith(SAMPLE_PREFIX):
         return sample_path(place)
     if "://" in str(place):
-        raise ConfigError(f"{place}: the recipes read local files. Mount or copy the data onto every node.")
+        raise ConfigError(
+            f"{place} must be a local path. Only Parquet and tar files are streamed, from s3://."
+        )
     return Path(place).expanduser()
 
 
@@ -40,6 +45,8 @@ def find_images(place: Place) -> Files:
     """The images of a folder, or of a manifest's `image` column."""
     if isinstance(place, dict):
         raise ConfigError(f"Expected a folder or a manifest, but got the keys {', '.join(place)}")
+    if is_streamed(place):
+        return Records(place, lambda fields: fields.images("image")[:1])
     if (path := _existing(place)).is_dir():
         return [(image,) for image in list_images(path)]
     return [(row.file("image"),) for row in read_manifest(path, ["image"])]
@@ -51,8 +58,10 @@ def find_pairs(place: Place, roles: tuple[str, str]) -> Files:
         if set(place) != set(roles):
             raise ConfigError(f"Expected the keys {' and '.join(roles)}, but got {', '.join(place)}")
         return pair_images(*(locate(place[role]) for role in roles))
+    columns = [role.removesuffix("s") for role in roles]
+    if is_streamed(place):
+        return Records(place, lambda fields: tuple(fields.images(column)[0] for column in columns))
     if not (path := _existing(place)).is_dir():
-        columns = [role.removesuffix("s") for role in roles]
         return [tuple(map(row.file, columns)) for row in read_manifest(path, columns)]
     if not (folders := role_folders(path, roles)):
         raise ConfigError(
@@ -76,6 +85,8 @@ def find_sets(
     if val is None:
         return files, {}
     if isinstance(val, float):
+        if isinstance(files, Records):
+            raise ConfigError("args.val: streamed images are held out as files of their own. Name those.")
         files, held_out = _hold_out(files, val)
         return files, {DEFAULT_SOURCE: held_out}
     named: Mapping[str, Any] = (
@@ -108,9 +119,9 @@ def join_columns(scores: Iterable[Mapping[str, Tensor]]) -> dict[str, Tensor]:
 class Decoded(Generic[T]):
     """`decode` of each entry, by index. A set small enough to fit in memory is decoded only once."""
 
-    def __init__(self, files: Files, decode: Callable[[tuple[Path, ...]], T], total_bytes: float) -> None:
+    def __init__(self, files: Files, decode: Callable[[tuple[Picture, ...]], T], total_bytes: float) -> None:
         self._files, self._decode = files, decode
-        self._fits = total_bytes <= MEMORY_BUDGET
+        self._fits = isinstance(files, list) and total_bytes <= MEMORY_BUDGET
         self._kept: dict[tuple[Path, ...], T] = {}
 
     def __len__(self) -> int:
@@ -131,7 +142,7 @@ def _existing(place: str | Path) -> Path:
     return path
 
 
-def _hold_out(files: Files, share: float) -> tuple[Files, Files]:
+def _hold_out(files: Listed, share: float) -> tuple[Listed, Listed]:
     """Chooses by a hash of the file's name, so that neither the seed nor the mount point matters."""
     count = max(1, round(share * len(files)))
     if count >= len(files):

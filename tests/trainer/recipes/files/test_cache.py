@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.recipe_files import noise, save
 from trainer.recipes.files.cache import cached_folder
-from trainer.recipes.files.images import image_size
+from trainer.recipes.files.decoding.images import image_size
 from trainer.recipes.files.survey import survey
 
 

@@ -1,7 +1,9 @@
 """Decodes any ordinary picture into the same form."""
 
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -21,11 +23,25 @@ EXTENSIONS = frozenset(
 MAX_16_BIT = 65535
 
 
+@dataclass(frozen=True)
+class Embedded:
+    """A picture's file inside a record."""
+
+    name: str
+    data: bytes = field(repr=False)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+Picture = Path | Embedded
+
+
 @contextmanager
-def open_upright(path: Path) -> Iterator[Image.Image]:
+def open_upright(path: Picture) -> Iterator[Image.Image]:
     """The decoded file, turned as its EXIF data says."""
     try:
-        with Image.open(path) as image:
+        with Image.open(io.BytesIO(path.data) if isinstance(path, Embedded) else path) as image:
             image.load()
             ImageOps.exif_transpose(image, in_place=True)
             yield image
@@ -38,7 +54,7 @@ def open_upright(path: Path) -> Iterator[Image.Image]:
         raise ConfigError(f"{path} cannot be read as an image ({error}). Replace or remove it.") from None
 
 
-def read_image(path: Path, channels: int = 3) -> Tensor:
+def read_image(path: Picture, channels: int = 3) -> Tensor:
     """Floats in [0, 1], as (channels, height, width). Transparent parts are laid over white."""
     with open_upright(path) as image:
         if image.mode.startswith(("I", "F")):
@@ -49,13 +65,13 @@ def read_image(path: Path, channels: int = 3) -> Tensor:
     return torch.from_numpy(pixels).permute(2, 0, 1).contiguous() / 255
 
 
-def image_size(path: Path) -> tuple[int, int]:
+def image_size(path: Picture) -> tuple[int, int]:
     """Height and width. It decodes every pixel, so a truncated file is found."""
     _, height, width = read_image(path, channels=1).shape
     return height, width
 
 
-def _deep_grey(image: Image.Image, path: Path) -> Tensor:
+def _deep_grey(image: Image.Image, path: Picture) -> Tensor:
     # Pillow's own conversion would clip these at 255.
     pixels = torch.from_numpy(np.array(image).astype(np.float32))
     white = 1 if image.mode == "F" else MAX_16_BIT

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from trainer.errors import ConfigError
-from trainer.recipes.files.images import MAX_16_BIT, open_upright
+from trainer.recipes.files.decoding.images import MAX_16_BIT, Picture, open_upright
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -28,7 +28,7 @@ _MOST_CLASSES_BESIDE_255 = 200
 """With more distinct values than this, 255 is the end of a smoothed edge rather than an ignore label."""
 
 
-def read_mask(path: Path) -> Tensor:
+def read_mask(path: Picture) -> Tensor:
     """The stored value of each pixel: a grey level, a palette index or a colour."""
     with open_upright(path) as image:
         values = _stored_values(image, path)
@@ -37,7 +37,7 @@ def read_mask(path: Path) -> Tensor:
     return torch.from_numpy(values.astype(np.int32))
 
 
-def _stored_values(image: "Image.Image", path: Path) -> NDArray[np.generic]:
+def _stored_values(image: "Image.Image", path: Picture) -> NDArray[np.generic]:
     if image.mode.startswith(("L", "I", "F")) and image.mode not in ("LA", "LAB"):
         values = np.array(image)
         if image.mode == "F" and not np.array_equal(values, values.round()):
@@ -53,7 +53,7 @@ def _stored_values(image: "Image.Image", path: Path) -> NDArray[np.generic]:
     return np.where(alpha == 0, 0, values)
 
 
-def _undo_jpeg(values: NDArray[np.generic], path: Path) -> NDArray[np.generic]:
+def _undo_jpeg(values: NDArray[np.generic], path: Picture) -> NDArray[np.generic]:
     levels = values.astype(np.int32)
     levels = np.where(levels >= _COLOUR, (levels >> 8) & 255, levels)
     mid_grey = (levels > 48) & (levels < 208)
@@ -70,14 +70,14 @@ class Labels:
     """The stored value of class 0, 1, and so on."""
     ignore: int | None = None
 
-    def check(self, found: Sequence[int], path: Path) -> None:
+    def check(self, found: Sequence[int], path: Picture) -> None:
         if unknown := set(found) - {*self.values, self.ignore}:
             raise ConfigError(
                 f"{path} holds the label {_show(sorted(unknown))}, but the classes are {_show(self.values)}. "
                 "Mend the mask, or set args.classes or args.ignore_label."
             )
 
-    def classes_of(self, stored: Tensor, path: Path) -> Tensor:
+    def classes_of(self, stored: Tensor, path: Picture) -> Tensor:
         """Class numbers, with `IGNORED` for the ignore label."""
         found, positions = stored.unique(return_inverse=True)
         self.check(found.tolist(), path)
@@ -95,6 +95,11 @@ def choose_labels(
         if len(values) < 2 or len({*values, ignored}) <= len(values):
             raise ConfigError("args.classes must list two or more different values, and not the ignore label")
         return Labels(values, ignored)
+
+    if not found:  # Streamed masks are not opened before training.
+        if classes is None:
+            raise ConfigError("Streamed masks need args.classes: their number, or each one's value.")
+        return Labels(tuple(range(classes)), ignored)
 
     present = {value for values in found.values() for value in values} - {ignored}
     if classes in (None, 2) and present - {0} in ({255}, {MAX_16_BIT}):

@@ -6,7 +6,7 @@ from PIL import Image
 
 from tests.support.recipe_files import save, stripes
 from trainer.errors import ConfigError
-from trainer.recipes.files.masks import IGNORED, Labels, choose_labels, read_mask
+from trainer.recipes.files.decoding.masks import IGNORED, Labels, choose_labels, read_mask
 
 
 def labels_of(*values, classes=None, ignore=None):

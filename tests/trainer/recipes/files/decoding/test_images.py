@@ -5,7 +5,7 @@ from PIL import ExifTags, Image
 
 from tests.support.recipe_files import noise, save, truncate
 from trainer.errors import ConfigError
-from trainer.recipes.files.images import image_size, read_image
+from trainer.recipes.files.decoding.images import image_size, read_image
 
 
 @pytest.mark.parametrize("mode", ["1", "L", "LA", "P", "RGB", "RGBA", "CMYK"])
