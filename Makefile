@@ -76,12 +76,16 @@ lint: setup
 	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $@ --requirement $<
 	touch $@
 
+.tools/streaming-peers: benchmarks/streaming/requirements.txt | setup
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $@ --requirement $<
+	touch $@
+
 ifeq ($(BENCH),gpu)
 bench:
 	$(FROM_CHECKOUT) -m benchmarks.gpu $(DEVICE) build/bench-gpu.json
 else
 # `make bench BENCH=recovery` runs one part. The namespace has no route out.
-bench: setup .tools/peers
+bench: setup .tools/peers .tools/streaming-peers
 	unshare --map-root-user --net sh -c 'ip link set lo up && exec $(BIN)/python -m benchmarks $(BENCH)'
 endif
 

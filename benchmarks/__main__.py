@@ -16,6 +16,7 @@ NAMES = (
     "growth",
     "metrics_cost",
     "checkpoints",
+    "streaming",
 )
 
 if __name__ == "__main__":
