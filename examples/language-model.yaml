@@ -1,11 +1,14 @@
 # Fine-tunes distilgpt2 on Python's language reference. The first run downloads the model (350 MB).
 name: language-model
-task: language_model.py:LanguageModel
-args: {pretrained: distilbert/distilgpt2, max_tokens: 48}
-env: {TOKENIZERS_PARALLELISM: "false"}
+task: language-model
+args:
+  model: distilbert/distilgpt2
+  train: "sample:python-reference"
+  val: 0.05
+  length: 64
 resources: {gpus: auto}
 train:
-  duration: 20 steps
+  duration: 10k tokens
   batch_size: 8
   micro_batch_size: 4
   optimizer: {name: adamw, lr: 1e-4}

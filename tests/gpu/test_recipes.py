@@ -9,7 +9,7 @@ import yaml
 
 from tests.gpu.device import ON_GPU, RESOURCES, assert_is_the_device
 from tests.support.groups import fit_on
-from tests.support.recipe_files import EXAMPLES, TINY, stripes, write_labelled
+from tests.support.recipe_files import EXAMPLES, stripes, tiny_args, write_labelled
 from tests.support.runs import assert_same_bits, merged
 from trainer.config.tasks import RECIPES
 from trainer.process.loading import import_object
@@ -48,7 +48,8 @@ def train(make_run, tmp_path, tmp_path_factory, monkeypatch):
         changes = {
             "storage": run.spec["storage"],
             "resources": RESOURCES,
-            "args": TINY[name] | ({"train": masks, "val": masks} if name == "segmentation" else {}),
+            "args": tiny_args(name, tmp_path)
+            | ({"train": masks, "val": masks} if name == "segmentation" else {}),
             "train": settings | {"schedule": {"name": "constant", "warmup": None}},
             "validation": {"every": f"{STEPS // 2} steps", "max_samples": 2, "early_stop": None},
         }
@@ -86,7 +87,7 @@ def test_a_recipe_trains_validates_and_resumes(train, name, mode):
     assert status.precision == MODES[mode].get("precision", status.precision)
     assert [event["step"] for event in run.events("restored")] == [STEPS // 2]
     assert status.validation and None not in status.validation.values()
-    assert list(run.root.glob("runs/*/previews/**/*.png")) and not run.events("no-mfu")
+    assert list(run.root.glob("runs/*/previews/**/*.*")) and not run.events("no-mfu")
     if mode == "bitwise":
         for part in ("model", "optimizer"):
             assert_same_bits(resumed[part], whole[part])

@@ -19,6 +19,15 @@ TINY = {
 }
 
 
+def tiny_args(name, folder):
+    """Those that make a recipe's example small."""
+    if name in TINY:
+        return TINY[name]
+    from tests.support.language_models import write_language_model
+
+    return {"model": write_language_model(folder / "model"), "length": 32, "preview_tokens": 4}
+
+
 def noise(height=24, width=24, seed=0):
     return np.random.RandomState(seed).randint(0, 256, (height, width, 3), dtype=np.uint8)
 

@@ -13,6 +13,8 @@ from trainer.training.passes.result import StepResult
 
 SECONDS_PER_REVIEW, STEPS_PER_REVIEW = 2.0, 5
 """At least, so that a review costs nothing and a hiccup counts for nothing."""
+SECONDS_PER_STREAMED_REVIEW = 60.0
+"""New shares move a stream's lanes to other nodes, which then fetch the open blocks again."""
 LEAST_GAIN, LEAST_GAIN_SECONDS = 0.1, 0.002
 """In a step's time. New shares throw away what the loader has read ahead."""
 REVIEWS_PER_TRIAL = 10
@@ -21,8 +23,9 @@ REVIEWS_BEFORE_DROP, SLOWDOWN_FOR_DROP = 30, 2.0
 
 
 class Balancer:
-    def __init__(self, events: EventLog, *, enabled: bool) -> None:
+    def __init__(self, events: EventLog, *, enabled: bool, streamed: bool = False) -> None:
         self._events, self._enabled = events, enabled
+        self._seconds = SECONDS_PER_STREAMED_REVIEW if streamed else SECONDS_PER_REVIEW
         self.attach(Group())
 
     def attach(self, group: Group) -> None:
@@ -34,7 +37,7 @@ class Balancer:
 
     @property
     def is_due(self) -> bool:
-        is_time = time.monotonic() - self._began >= SECONDS_PER_REVIEW
+        is_time = time.monotonic() - self._began >= self._seconds
         return is_time and any(len(some) >= STEPS_PER_REVIEW for some in self._steps.values())
 
     def stepped(self, result: StepResult) -> None:

@@ -98,7 +98,8 @@ class Trainer:
             submission, workload, self.state, self._saver, self.reporter, status, node or socket.gethostname()
         )
         balances = config.train.bitwise if config.train.balance is None else config.train.balance
-        self._balancer = Balancer(self.events, enabled=balances)
+        streamed = any(shape.layout for shape in workload.plan.sources.values())
+        self._balancer = Balancer(self.events, enabled=balances, streamed=streamed)
         holds = observer.holds if observer else lambda _: False
         self.voter = Voter(submission, self.state, status, self._saver, self.reporter, self._balancer, holds)
         self._saving = Saving(

@@ -1,16 +1,14 @@
 """The example specs, shortened, through the real trainer and the real commands."""
 
 import json
-import shutil
+import re
 
 import pytest
-import torch
 import yaml
 from PIL import Image
-from safetensors.torch import load_file
 
 from launcher.spec.model import load_spec
-from tests.support.recipe_files import EXAMPLES, TINY
+from tests.support.recipe_files import EXAMPLES, TINY, tiny_args
 from tests.support.runs import assert_same_bits, merged
 from trainer.config.reading.reader import read_config
 from trainer.config.tasks import RECIPES
@@ -45,8 +43,8 @@ def test_each_recipe_has_a_valid_spec_for_a_gpu_cluster(name):
     assert (spec.task, spec.resources.gpus > 0) == (name, True)
 
 
-@pytest.mark.parametrize("name", RECIPES)
-def test_each_recipe_trains_and_saves_pictures_with_a_gpus_settings(example, name):
+@pytest.mark.parametrize("name", TINY)
+def test_each_image_recipe_trains_and_saves_pictures_with_a_gpus_settings(example, name):
     train = short(4, precision="bf16", channels_last=True, batch_size=4, micro_batch_size=2)
     run = example(name, args=TINY[name], train=train, validation={"max_samples": 1})
     assert None not in train_here(run).validation.values()
@@ -55,10 +53,20 @@ def test_each_recipe_trains_and_saves_pictures_with_a_gpus_settings(example, nam
     assert all(len(Image.open(picture).getcolors(2**24)) > 10 for picture in pictures)
 
 
+def test_the_language_model_saves_what_it_generates_with_a_gpus_settings(example, tmp_path):
+    args = tiny_args("language-model", tmp_path) | {"prompts": ["A class is"]}
+    run = example(
+        "language-model", args=args, train=short(2, precision="bf16"), validation={"at_start": False}
+    )
+    assert train_here(run).validation["perplexity"] > 1
+    (preview,) = run.root.glob("runs/*/previews/**/*samples.txt")
+    assert re.fullmatch(r"A class is\n-+ generated:\n.+", preview.read_text(), re.DOTALL)
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("name", RECIPES)
-def test_each_recipe_passes_the_drill_bit_for_bit(example, name):
-    run = example(name, args=TINY[name], validation={"max_samples": 4})
+def test_each_recipe_passes_the_drill_bit_for_bit(example, tmp_path, name):
+    run = example(name, args=tiny_args(name, tmp_path), validation={"max_samples": 4})
     faults = ("--nodes", 2, "--faults", 2, "--kind", "kill-worker", "--kind", "resize")
     findings = json.loads(run.launcher("drill", *faults, "--json").stdout)
     assert (findings["passed"], findings["identical"], len(findings["blows"])) == (True, True, 2)
@@ -119,13 +127,13 @@ def test_multitask_keeps_a_best_for_each_set_and_evaluate_reproduces_it(example)
 
 
 @pytest.mark.long
-def test_the_language_model_learns_and_its_weights_stay_tied(example):
-    train = short(2, batch_size=4, micro_batch_size=2, optimizer={"name": "sgd", "lr": 0.01})
-    run = example("language-model", args={"max_tokens": 24}, train=train, validation={"max_samples": 8})
-    shutil.copy(EXAMPLES / "language_model.py", run.path.parent)
+@pytest.mark.parametrize("name", ["language-model", "language-model-chat"])
+def test_a_pretrained_language_model_learns_and_is_exported(example, name):
+    from transformers import pipeline
+
+    run = example(name, train=short(4))
     run.submit()
     before, after = (row["scores"]["perplexity"] for row in run.history("validation"))
     assert after < before < 500
-    run.launcher("export", "-o", run.root / "model.safetensors")
-    weights = load_file(run.root / "model.safetensors")
-    assert torch.equal(weights["lm_head.weight"], weights["transformer.wte.weight"])
+    run.launcher("export", "--format", "huggingface", "-o", run.root / "model")
+    assert pipeline("text-generation", str(run.root / "model"))("A class", max_new_tokens=2)
