@@ -282,7 +282,7 @@ class Validation(Section):
     """When and how to score `val_data`. It always runs at the end."""
 
     every: Length | None = None
-    """Steps, epochs or samples between validations."""
+    """Steps, epochs, samples or tokens between validations."""
     at_start: bool = False
     """Also validates before step 1."""
     batch_size: PositiveInt | None = None
@@ -317,11 +317,11 @@ class Checkpoint(Section):
     """When to save and what to keep. A run always saves at its end, and when asked to stop."""
 
     every: Period = Interval(Fraction(300), "seconds")
-    """A time, or steps, epochs or samples."""
+    """A time, or steps, epochs, samples or tokens."""
     keep: PositiveInt = 3
     """How many recent checkpoints stay, beside the best and the permanent ones."""
     permanent_every: Length | None = None
-    """Steps, epochs or samples between checkpoints that are never deleted."""
+    """Steps, epochs, samples or tokens between checkpoints that are never deleted."""
     max_age: Seconds = 3600.0
     """The run fails once saves have been waiting this long for the storage."""
 
@@ -346,7 +346,7 @@ class Recovery(Section):
     compare_nodes: bool = True
     """Whether a node whose modules or samples differ from the others' is kept out."""
     audit_every: Length | None = None
-    """Steps, epochs or samples between steps that are computed twice, to find a faulty device."""
+    """Steps, epochs, samples or tokens between steps that are computed twice, to find a faulty device."""
 
     @property
     def collective_timeout(self) -> float:
@@ -380,7 +380,7 @@ class Logging(Section):
     """What is recorded."""
 
     every: Length = Interval(Fraction(50), "steps")
-    """Steps, epochs or samples per history row and console summary."""
+    """Steps, epochs, samples or tokens per history row and console summary."""
     tensorboard: bool = False
     """Copies the history to `tensorboard/` in the run's folder. It needs the `tensorboard` extra."""
     wandb: Wandb | None = None

@@ -54,7 +54,9 @@ class LanguageModel(Task):
         if activation_checkpointing:
             if not self.model.supports_gradient_checkpointing:
                 raise ConfigError(f"args.activation_checkpointing: transformers has none for {model}.")
-            self.model.gradient_checkpointing_enable({"use_reentrant": False})
+            # transformers has renamed it, and drops the old name in version 6.
+            enable = getattr(self.model, "activation_checkpointing_enable", None)
+            (enable or self.model.gradient_checkpointing_enable)({"use_reentrant": False})
         self.prompts, self.preview_tokens = prompts, preview_tokens
 
         self.positions = getattr(self.model.config.get_text_config(), "max_position_embeddings", 0) or 2**62
