@@ -45,7 +45,7 @@ def take_fingerprint(workload: Workload, modules: Mapping[str, nn.Module]) -> Fi
     samples, unrepeatable = _probe(workload)
     for name in workload.val_sources:
         if digest := workload.streams["val", name].digest:
-            samples[f"the files of {label_of('val', name)}"] = Digest(hashed(digest))
+            samples[f"the content of {label_of('val', name)}"] = Digest(hashed(digest))
     return Fingerprint(settings, samples, *_describe_modules(modules), unrepeatable)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from trainer.data.plan import SourceShape
 from trainer.run.identity import (
-    FILES_OF,
+    CONTENT_OF,
     LENGTH_OF,
     MICRO_BATCH_OF,
     ORDER_OF,
@@ -24,7 +24,7 @@ _KEYS = {
     "weight": WEIGHT_OF,
     "shuffle": SHUFFLING_OF,
     "sampling": SAMPLING_OF,
-    "files": FILES_OF,
+    "files": CONTENT_OF,
     "order": ORDER_OF,
     "tokens": TOKENS_OF,
 }

@@ -12,7 +12,7 @@ from trainer.data.orders import Layout
 from trainer.inspection.objects import reachable
 from trainer.streaming import settings
 from trainer.streaming.cache.prefetch import Prefetcher
-from trainer.streaming.stream import Stream
+from trainer.streaming.stream import Stream, content_of
 from trainer.task import Task
 
 T = TypeVar("T")
@@ -27,22 +27,23 @@ class Streams:
 
     def __init__(self, dataset: Any) -> None:
         walked = reachable([dataset], enters=lambda one: not issubclass(type(one), Stream | Task))
-        self.all: list[Stream] = [one for one in walked if issubclass(type(one), Stream)]
+        found: list[Stream] = [one for one in walked if issubclass(type(one), Stream)]
+        self.all = [content_of(one) for one in found]
         self.main, self._repeats = None, 1
         """The one that it follows, sample by sample or a few to each. A wrong guess costs only speed."""
-        if len(self.all) == 1 and len(self.all[0]) and len(dataset) % len(self.all[0]) == 0:
-            self.main, self._repeats = self.all[0], len(dataset) // len(self.all[0])
+        if len(found) == 1 and len(found[0]) and len(dataset) % len(found[0]) == 0:
+            self.main, self._repeats = found[0], len(dataset) // len(found[0])
 
     @property
     def digest(self) -> str | None:
-        facts = [(one.index.digest, one.samples.start, one.samples.stop) for one in self.all]
+        facts = [(one.index.digest, one.samples.start, one.samples.stop, one.encoding) for one in self.all]
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:12] if facts else None
 
     @property
     def layout(self) -> Layout | None:
         if self.main is None or self.main.full_shuffle:
             return None
-        index, own = self.main.index, self.main.samples
+        index, own = self.all[0].index, self.all[0].samples
         edges = np.unique(index.edges.clip(own.start, own.stop)) - own.start
         return Layout(
             edges * self._repeats, max(1, int(index.sizes.sum()) * len(own) // int(index.edges[-1]))
@@ -51,7 +52,7 @@ class Streams:
     def blocks_of(self, indices: list[int]) -> list[int]:
         """Of the main one, in the order of their use."""
         wanted = indices if self._repeats == 1 else [index // self._repeats for index in indices]
-        return list(dict.fromkeys(self.main.locate(wanted)[0])) if self.main is not None else []
+        return list(dict.fromkeys(self.all[0].locate(wanted)[0])) if self.main is not None else []
 
 
 def changed_files(sources: Iterable[Streams]) -> str:
@@ -108,4 +109,5 @@ class Lookahead:
         streams = self._streams[job.split, job.source] if hasattr(job, "indices") else None
         if streams is None or streams.main is None:
             return [], 0
-        return [(streams.main.index, number) for number in streams.blocks_of(job.indices)], len(job.indices)
+        index = streams.all[0].index
+        return [(index, number) for number in streams.blocks_of(job.indices)], len(job.indices)

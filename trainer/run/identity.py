@@ -8,10 +8,10 @@ from trainer.config import Config
 from trainer.config.model import Train
 from trainer.errors import ConfigError
 
-LENGTH_OF, SAMPLING_OF, FILES_OF, ORDER_OF = _ALWAYS = (
+LENGTH_OF, SAMPLING_OF, CONTENT_OF, ORDER_OF = _ALWAYS = (
     "the length of",
     "the sample weights of",
-    "the files of",
+    "the content of",
     "the order of",
 )
 """These start keys that no version leaves out for a source that has the thing. So absence is a change."""

@@ -42,6 +42,6 @@ class Shards(Stream):
                 samples.append(self.transform(record))
         except Exception as error:
             number, position = places[len(samples)]
-            error.add_note(f"That is {cast(RecordIndex, self.index).block(number).place(position)}.")
+            error.add_note(f"That is {cast(RecordIndex, self._content.index).block(number).place(position)}.")
             raise
         return samples

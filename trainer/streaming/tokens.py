@@ -66,5 +66,5 @@ class Tokens(Stream):
         return TokenIndex(listing, arrays, checksums, self.length)
 
     def _finish(self, stored: list[Any], places: list[tuple[int, int]]) -> list[Tensor]:
-        dtype = cast(TokenIndex, self.index).dtype
+        dtype = cast(TokenIndex, self._content.index).dtype
         return [torch.from_numpy(np.frombuffer(data, dtype).astype(np.int64)) for data in stored]

@@ -1,5 +1,7 @@
 """The language-model recipe, against transformers' own Trainer."""
 
+import contextlib
+
 import pytest
 import torch
 import transformers
@@ -163,6 +165,45 @@ def test_only_the_assistants_turns_have_a_loss(model, tmp_path, template):
     assert task.tokenizer.decode(batch["input_ids"][0]) == whole and task.count(batch, "default") == 11
 
 
+@pytest.mark.parametrize(
+    ("turn", "ending", "learnt"),
+    [
+        ("{{ one.content }}<end>", "{% else %}</s>", "Hé<end>No<end>\n</s>"),
+        (
+            "{% if loop.last and one.role == 'assistant' %}<think>{% endif %}{{ one.content }}</s>",
+            "",
+            "Hé</s><think>No</s>",
+        ),
+        ("{{ one.content }}{{ strftime_now('%y') }}</s>", "", "Hé25</s>No25</s>"),
+        ("{{ one.content }}{% if loop.last and one.role == 'assistant' %}!</s>{% endif %}", "", None),
+    ],
+    ids=["as Phi-3", "as Qwen3", "with a date", "unclear"],
+)
+def test_a_template_that_writes_the_last_turn_otherwise_never_teaches_the_users(
+    model, tmp_path, turn, ending, learnt
+):
+    template = TEMPLATE.replace("<assistant>", f"<assistant>{ending}").replace("{{ one.content }}</s>", turn)
+    (path := tmp_path / "template.jinja").write_text(template)
+    task = LanguageModel(
+        model, write_chats(tmp_path, [{"messages": TALK}]), chat=True, chat_template=path, length=200
+    )
+    with contextlib.nullcontext() if learnt else pytest.raises(ConfigError, match="cannot be told"):
+        _, labels = task.train_data["default"].dataset[0]
+        assert task.tokenizer.decode(labels[labels >= 0]) == learnt
+
+
+def test_conversations_with_nothing_to_learn_are_refused_and_so_is_a_resume_that_writes_them_otherwise(
+    make_run, model, tmp_path
+):
+    args = {"model": model, "train": write_chats(tmp_path, [{"messages": TALK}] * 20), "chat": True}
+    with pytest.raises(ConfigError, match=r"No conversation has an answer within args\.length \(9\)"):
+        make_run(steps=2).fit_task(LanguageModel, **args, length=9)
+    (run := make_run(steps=2)).fit_task(LanguageModel, **args, length=50)
+    run.change(train={"duration": "3 steps"})
+    with pytest.raises(ConfigError, match="the content of train_data"):
+        run.fit_task(LanguageModel, **args, length=60)
+
+
 def test_separate_documents_have_the_loss_that_each_has_alone(model, text):
     task = LanguageModel(model, text, length=64, separate_documents=True)
     source = task.train_data["default"]
@@ -200,6 +241,7 @@ def test_pretraining_with_dropout_gives_the_same_bits_on_any_workers_with_or_wit
         ({"config": {"layers": 1}}, "LlamaConfig has no layers"),
         ({"lora": 2, "pretrained": False}, "would freeze random weights"),
         ({"lora": {"rank": 2}}, "LoraConfig has no rank"),
+        ({"lora": 2, "config": {"num_hidden_layers": 1}}, "without num_hidden_layers"),
         ({"mixture": {"other": 1}}, "a weight for each name"),
         ({"chat": True}, "'messages' must be a list of messages, in a record that has id, text"),
         (

@@ -1,5 +1,7 @@
 """Which files a pattern names, in a folder and in a bucket alike."""
 
+import os
+
 import pytest
 
 from tests.support.corpora import as_lines, upload
@@ -30,7 +32,7 @@ def test_a_pattern_follows_a_shells_rules(root, caplog):
         "a [1]+%é.jsonl": ["a [1]+%é.jsonl"],
     }
     assert {pattern: [one["name"] for one in Shards(f"{root}/{pattern}")] for pattern in expected} == expected
-    assert "skipped 2 files that hold no records" in caplog.text
+    assert "skipped 2 files that do not look like data" in caplog.text
     assert len(Shards([f"{root}/0*", f"{root}/*0.jsonl"])) == 3
 
 
@@ -63,3 +65,19 @@ def test_a_file_that_changes_after_its_listing_is_named(root, request):
     with pytest.raises(ConfigError, match=r"data/01\.jsonl has changed"):
         shards[1]
     assert Shards(f"{root}/0*")[1] == {"name": "xx.jsonl"}
+
+
+def test_a_rewrite_that_keeps_the_size_and_the_time_is_read_anew_but_a_chmod_disturbs_no_reader(tmp_path):
+    for label in (1, 2):
+        (path := tmp_path / "a.jsonl").write_bytes(as_lines([{"label": label}]))
+        os.utime(path, (0, 0))
+        assert len(shards := Shards(path)) == 1
+        path.chmod(0o600)
+        assert list(shards) == [{"label": label}]
+
+
+def test_texts_are_not_taken_for_notes_on_a_smaller_file(tmp_path):
+    (tmp_path / "book.txt").write_text("word " * 100)
+    (tmp_path / "metadata.jsonl").write_text('{"text": "about the book"}')
+    with pytest.raises(ConfigError, match=r"both .*book\.txt and .*metadata\.jsonl"):
+        len(Shards(tmp_path))

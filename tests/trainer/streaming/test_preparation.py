@@ -10,6 +10,7 @@ from trainer import Shards
 from trainer.streaming.formats import sequential
 from trainer.streaming.preparation import sharing
 from trainer.streaming.preparation.sharing import Prepared
+from trainer.streaming.stream import content_of
 
 
 def test_workers_split_the_parts_and_each_gets_all_results():
@@ -55,7 +56,10 @@ def test_a_file_is_scanned_once_for_all_later_readers(tmp_path, monkeypatch):
 
 
 def test_an_index_tells_content_and_not_place(tmp_path):
+    def digest_of(folder):
+        return content_of(Shards(folder)).index.digest
+
     first, copy = (write_corpus(tmp_path / name, [90, 40]) for name in ("first", "copy"))
-    assert Shards(first).index.digest == Shards(copy).index.digest
+    assert digest_of(first) == digest_of(copy)
     (copy / "0001.jsonl").write_text((copy / "0001.jsonl").read_text().replace("a", "b", 1))
-    assert Shards(first).index.digest != Shards(copy).index.digest
+    assert digest_of(first) != digest_of(copy)

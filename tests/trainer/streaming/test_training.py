@@ -13,7 +13,7 @@ from tests.support.corpora import as_lines, documents, write_corpus
 from tests.support.groups import as_own_node, fit_on
 from tests.support.runs import assert_same_bits
 from tests.support.tasks.streamed import Lengths, NextWord, sample_of
-from trainer import Shards, Source, Task
+from trainer import Shards, Source, Task, Tokens
 from trainer.errors import ConfigError
 
 
@@ -143,3 +143,20 @@ def test_data_sorted_by_class_is_learnt_as_well_as_with_a_full_shuffle(streaming
     print({name: (statistics.mean(some), statistics.stdev(some)) for name, some in scores.items()})
     lanes, full, none = map(statistics.mean, scores.values())
     assert abs(lanes - full) < statistics.stdev(scores["full"]) and none < full - 0.2
+
+
+def test_a_resume_notices_an_edit_to_a_tokenizing_function(streaming_run, tmp_path):
+    class Edited(NextWord):
+        def __init__(self, files, mark):
+            super().__init__(files)
+            self.train_data = Tokens(
+                files, 8, lambda text: [one % 16 for one in text.replace("zz", mark).encode()]
+            )
+
+    (path := tmp_path / "a.txt").write_text("buzz " * 50)
+    run = streaming_run(steps=2)
+    run.fit_task(Edited, files=str(path), mark="aa")
+    run.change(train={"duration": "4 steps"})
+    with pytest.raises(ConfigError, match="the content of train_data"):
+        run.fit_task(Edited, files=str(path), mark="bb")
+    assert run.fit_task(Edited, files=str(path), mark="aa").progress.step == 4

@@ -76,7 +76,7 @@ class Records(Shards):
         self._read = read
 
     def _finish(self, stored: list[Any], places: list[tuple[int, int]]) -> list[Any]:
-        index = cast(RecordIndex, self.index)
+        index = cast(RecordIndex, self._content.index)
         return [
             self._read(Fields(record, index.block(number).place(position)))
             for record, (number, position) in zip(stored, places, strict=True)

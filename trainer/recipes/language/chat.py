@@ -2,6 +2,7 @@
 
 import logging
 import re
+from datetime import datetime
 from typing import Any
 
 import jinja2
@@ -11,11 +12,20 @@ from torch.nn.utils.rnn import pad_sequence
 
 from trainer.errors import ConfigError
 from trainer.recipes.language.sequences import NO_LOSS, checked_tokens
+from trainer.streaming.files.listing import name_of
+from trainer.streaming.shards import Shards
+from trainer.streaming.stream import Pattern
 
 log = logging.getLogger(__name__)
 
 _SHARE_GPT = {"human": "user", "gpt": "assistant"}
-_warned: set[int] = set()
+_DATE = "".join(
+    f"|replace('%{code}', '{datetime(2025, 1, 1):%{code}}')" for code in (*"aAbBdeFHImMpSyY", "-d", "-m")
+)
+_FIXED_CLOCK = "{% macro strftime_now(form) %}{{ form" + _DATE + " }}{% endmacro %}"
+"""For templates that write the date, since a sample may not depend on when it is read."""
+_MOST_EMPTY_AT_FIRST = 16
+_warned: set[str] = set()
 
 
 class Conversations:
@@ -26,6 +36,13 @@ class Conversations:
             )
         self._tokenizer, self._column, self._length, self._vocabulary = tokenizer, column, length, vocabulary
         self._marks_turns = bool(re.search(r"\{%-?\s*generation\s*-?%\}", str(tokenizer.chat_template)))
+        self._empty_at_first: int | None = 0
+
+    @property
+    def name(self) -> str:
+        """Of all that decides a conversation's tokens."""
+        vocabulary = sorted(self._tokenizer.get_vocab().items())
+        return name_of(self._tokenizer.chat_template, vocabulary, self._column, self._length)
 
     def encode(self, record: dict[str, Any]) -> tuple[Tensor, Tensor]:
         """Its tokens and their labels, cut off at the length."""
@@ -34,11 +51,7 @@ class Conversations:
             ids, is_said = (self._by_marks if self._marks_turns else self._by_text)(messages, tools)
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise ConfigError(f"The chat template refuses a conversation: {error}") from None
-        if len(ids) > self._length and self._length not in _warned:
-            _warned.add(self._length)
-            log.warning(
-                "Conversations are cut off at args.length (%d). One has %d tokens.", self._length, len(ids)
-            )
+        self._note_cut(len(ids), is_empty=not any(is_said[1 : self._length]))
         tokens = torch.tensor(ids[: self._length])
         return tokens, tokens.where(torch.tensor(is_said[: self._length], dtype=torch.bool), NO_LOSS)
 
@@ -53,6 +66,19 @@ class Conversations:
     def prompt(self, text: str) -> list[int]:
         rendered = self._text([{"role": "user", "content": text}], None, add_generation_prompt=True)
         return list(self._tokenizer(rendered, add_special_tokens=False)["input_ids"])
+
+    def _note_cut(self, tokens: int, *, is_empty: bool) -> None:
+        words = f"Conversations are cut off at args.length ({self._length})"
+        words += ", some before any answer, so that they teach nothing" * is_empty
+        if not is_empty:
+            self._empty_at_first = None
+        elif self._empty_at_first is not None:
+            self._empty_at_first += 1
+            if self._empty_at_first >= _MOST_EMPTY_AT_FIRST:
+                raise ConfigError(f"No conversation has an answer within args.length ({self._length}).")
+        if tokens > self._length and words not in _warned:
+            _warned.add(words)
+            log.warning("%s. One has %d tokens.", words, tokens)
 
     def _messages(self, record: dict[str, Any]) -> list[dict[str, Any]]:
         turns = record.get(self._column)
@@ -76,9 +102,7 @@ class Conversations:
         return [{"content": ""} | one for one in messages]
 
     def _by_marks(self, messages: list[dict[str, Any]], tools: Any) -> tuple[list[int], list[bool]]:
-        encoded = self._tokenizer.apply_chat_template(
-            messages, tools=tools, return_dict=True, return_assistant_tokens_mask=True
-        )
+        encoded = self._apply(messages, tools, return_dict=True, return_assistant_tokens_mask=True)
         return encoded["input_ids"], encoded["assistant_masks"]
 
     def _by_text(self, messages: list[dict[str, Any]], tools: Any) -> tuple[list[int], list[bool]]:
@@ -99,16 +123,33 @@ class Conversations:
         else:
             prompt = self._text([messages[0] | {"content": "\0"}], tools).partition("\0")[0]
         answered = self._text(messages, tools).rstrip()
+        end = self._tokenizer.eos_token or ""
         if whole.startswith(prompt):
-            if whole.startswith(answered):
-                return len(prompt), len(answered)
-            # Some templates write the last turn in another way, as with its reasoning.
-            if (end := whole.find(self._tokenizer.eos_token, len(prompt))) >= 0:
-                return len(prompt), end + len(self._tokenizer.eos_token)
+            # Some templates put an end mark after the last turn alone.
+            for text in (answered, answered.removesuffix(end).rstrip()):
+                if whole.startswith(text) and len(text) > len(prompt):
+                    return len(prompt), len(text)
+            # Others write more at its start, such as its reasoning.
+            said = whole[len(prompt) :].partition(end)[0] + end if end else ""
+            if said and answered.endswith(said):
+                return len(prompt), len(prompt) + len(said)
         raise ValueError(
             "its text does not start with that of its earlier turns, so the assistant's part cannot be told. "
             "Mark that with {% generation %} in a copy of the template, and name it in args.chat_template."
         )
 
     def _text(self, messages: list[dict[str, Any]], tools: Any, **options: bool) -> str:
-        return str(self._tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **options))
+        return str(self._apply(messages, tools, tokenize=False, **options))
+
+    def _apply(self, messages: list[dict[str, Any]], tools: Any, **options: bool) -> Any:
+        template = self._tokenizer.get_chat_template(tools=tools)
+        template = _FIXED_CLOCK * ("strftime_now" in template) + template
+        return self._tokenizer.apply_chat_template(messages, tools, chat_template=template, **options)
+
+
+class Chats(Shards):
+    """A resume notices when they are written in another way."""
+
+    def __init__(self, pattern: Pattern, conversations: Conversations) -> None:
+        super().__init__(pattern, conversations.encode)
+        self._encoding = conversations.name

@@ -45,6 +45,13 @@ def load_model(name: str, changes: Mapping[str, Any], lora: Lora | None, *, pret
     """In fp32 whatever it was saved in, since small updates vanish in 16-bit weights."""
     if lora and not pretrained:
         raise ConfigError("args.lora would freeze random weights. Remove it, or set args.pretrained.")
+    if lora and (lost := [key for key in changes if "drop" not in key]):
+        raise ConfigError(
+            f"args.config: an adapter is loaded onto the model as it was, without {', '.join(lost)}. Save "
+            "the changed model to a folder, and name that in args.model."
+        )
+    # An adapter records where its base is.
+    name = str(Path(name).absolute()) if Path(name).is_dir() else name
     with _loading(f"The model {name}"):
         config = AutoConfig.from_pretrained(name)
     if unknown := [key for key in changes if not hasattr(config, key)]:

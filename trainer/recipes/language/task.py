@@ -9,11 +9,10 @@ from torch import Tensor
 
 from trainer.errors import ConfigError
 from trainer.recipes.arguments import checked
-from trainer.recipes.language.chat import Conversations
+from trainer.recipes.language.chat import Chats, Conversations
 from trainer.recipes.language.models import Lora, load_model, load_tokenizer, refuse_attention_across
 from trainer.recipes.language.samples import located
 from trainer.recipes.language.sequences import NO_LOSS, Packed
-from trainer.streaming.shards import Shards
 from trainer.streaming.stream import Stream
 from trainer.streaming.tokens import Tokens
 from trainer.task import DEFAULT_SOURCE, Source, Task
@@ -77,7 +76,7 @@ class LanguageModel(Task):
 
         def stream(files: Files) -> Stream:
             if isinstance(self.format, Conversations):
-                return Shards(located(files), self.format.encode)
+                return Chats(located(files), self.format)
             return Tokens(located(files), length, self.tokenizer, column or "text", dtype=token_dtype)
 
         training = {name: stream(files) for name, files in _by_name(train).items()}

@@ -4,7 +4,9 @@ import hashlib
 import json
 import logging
 import math
+import os
 from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainer.config.values import is_url
@@ -69,16 +71,22 @@ def _agreed(pattern: str, kinds: Collection[str]) -> Listing:
     first = _recorded(submission.run.storage, key, lambda: None)
     patience = math.inf if first else _FIRST_PATIENCE
     own = [] if is_url(pattern) else _readable(pattern, kinds, 0)
+    frozen = submission.record.code and os.environ.get("LAUNCHER_CODE")
+    if own and frozen and all(Path(file.url).is_relative_to(frozen) for file in own):
+        return Listing(own, {})  # Each node has unpacked them anew, and in another place.
     files = _recorded(submission.storage, key, lambda: own or _readable(pattern, kinds, patience))
     first = first or _recorded(submission.run.storage, key, lambda: files)
-    before, now = ({file.url: file for file in some} for some in (first, files))
+    before, now = ({file.url: file.as_written for file in some} for some in (first, files))
     changes = {
         url: "added" if url not in before else "removed" if url not in now else "rewritten"
         for url in sorted(before | now)
         if before.get(url) != now.get(url)
     }
     # Nodes may have copies of a folder, with times of their own. The node check compares their content.
-    return Listing([file for file in own if file.url in now] or own or files, changes)
+    listed = {file.as_written: file for file in files}
+    return Listing(
+        [listed.get(one.as_written, one) for one in own if one.url in now] or own or files, changes
+    )
 
 
 def _recorded(storage: Storage, key: str, otherwise: Callable[[], list[File] | None]) -> list[File]:
@@ -95,8 +103,14 @@ def _recorded(storage: Storage, key: str, otherwise: Callable[[], list[File] | N
 def _readable(pattern: str, kinds: Collection[str], patience: float) -> list[File]:
     matched, is_loose = find(pattern, patience)
     files = [file for file in matched if kind_of(file) in kinds]
-    if is_loose:
-        files = [file for file in files if _suffix(file.url) not in _OFTEN_NOTES] or files
+    notes = [file for file in files if _suffix(file.url) in _OFTEN_NOTES]
+    if is_loose and (rest := [file for file in files if _suffix(file.url) not in _OFTEN_NOTES]):
+        files = rest
+        if sum(file.size for file in notes) > sum(file.size for file in rest):
+            raise ConfigError(
+                f"{pattern} holds both {notes[0].url} and {rest[0].url}, and either kind could be the data. "
+                "Name the kind, as in /*.txt, or give a list of patterns."
+            )
     others = sorted(set(matched) - set(files))
     if others and not (is_loose and files):
         suffixes = ", ".join(suffix for suffix, kind in KINDS.items() if kind in kinds)
@@ -106,7 +120,7 @@ def _readable(pattern: str, kinds: Collection[str], patience: float) -> list[Fil
         )
     if others:
         log.warning(
-            "%s: skipped %d files that hold no records, such as %s", pattern, len(others), others[0].url
+            "%s: skipped %d files that do not look like data, such as %s", pattern, len(others), others[0].url
         )
     return files
 

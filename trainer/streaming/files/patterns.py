@@ -70,7 +70,7 @@ class _Folder:
             except OSError as error:
                 raise ConfigError(f"{path} cannot be read: {error.strerror}") from None
             if stat.S_ISREG(found.st_mode):
-                files.append(File(path, found.st_size, str(found.st_mtime_ns)))
+                files.append(File(path, found.st_size, str(found.st_mtime_ns), found.st_ctime_ns))
         return files
 
 

@@ -23,6 +23,13 @@ class File(NamedTuple):
     size: int
     version: str
     """The ETag or the time of the last write. Empty for a file whose name fixes its content."""
+    touched: int = 0
+    """A local file's ctime. Archives fake the other time, so nothing is reused once this one differs. But
+    chown changes it too, and so it fails no run."""
+
+    @property
+    def as_written(self) -> tuple[str, int, str]:
+        return self.url, self.size, self.version
 
     def changed(self) -> ConfigError:
         return ConfigError(

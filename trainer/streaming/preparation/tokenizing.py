@@ -13,7 +13,7 @@ import numpy as np
 from trainer.errors import ConfigError
 from trainer.streaming import settings
 from trainer.streaming.files.listing import kind_of, name_of
-from trainer.streaming.files.outages import beat, outlast
+from trainer.streaming.files.outages import beat
 from trainer.streaming.files.reading import File
 from trainer.streaming.formats.arrays import Array
 from trainer.streaming.formats.records import RecordBlock
@@ -89,17 +89,18 @@ class _Encoder:
         return [ids if ids[-1:] == end else ids + end for ids in encoded]
 
     def _rules(self) -> Any:
-        """All that decides its tokens. Nothing tells that of a function, whose tokens so serve one run."""
+        """All that decides its tokens. Nothing tells that of a function, but for the code that holds it."""
         if backend := getattr(self._tokenizer, "backend_tokenizer", None):
             rules = json.loads(backend.to_str()) | {"truncation": None, "padding": None}
             return json.dumps(rules, sort_keys=True), self._tokenizer.split_special_tokens
-        return _this_run()
+        return _this_code()
 
 
-def _this_run() -> Any:
-    submission = settings.current().submission
-    first = submission and outlast(lambda: submission.run.submission(1), remote=submission.storage.metered)
-    return (first.run.url, first.record.time) if first else secrets.token_hex()
+def _this_code() -> Any:
+    if (submission := settings.current().submission) is None:
+        return secrets.token_hex()
+    record = submission.record
+    return submission.run.url, record.code.digest if record.code else record.time, submission.task_config.args
 
 
 def _documents(blocks: Sequence[RecordBlock], column: str) -> Iterator[tuple[Any, str]]:
