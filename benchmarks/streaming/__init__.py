@@ -9,51 +9,63 @@ import time
 
 import psutil
 
-from benchmarks.harness import ROOT, ratio, report, scratch
+from benchmarks.harness import ROOT, paired_ratio, report, scratch
 from benchmarks.streaming import corpus
 
 PEERS = {"parquet": ("litdata", "datasets"), "jsonl": ("datasets",), "tar": ("WebDataset",)}
 OURS = "elastic-launcher"
-FILES, ROUNDS = 30, 3
+FILES = {"parquet": 50, "jsonl": 50, "tar": 10}
+ROUNDS = 7
 RESUME_AT = (0.1, 0.5, 0.9)
 
 
 def main():
-    from benchmarks.streaming.readers import BATCH
     from tests.support.object_stores import MinIO
 
     with MinIO() as server:
         bucket = server.new_bucket()
         os.environ.update(bucket.environment(), HF_HUB_OFFLINE="1", LITDATA_DISABLE_VERSION_CHECK="1")
-        corpus.upload(bucket, "corpus", FILES)
-        batches = FILES * corpus.RECORDS_PER_FILE // BATCH
         for kind, peers in PEERS.items():
-            url, speeds = f"{bucket.url}/corpus/{kind}", {}
-            for library in (OURS, *peers):
-                first = read(library, url, kind, most=1, prepare=True)["first"]
-                if library == OURS:
-                    report(f"{kind}: {OURS}, first batch with indexing", [first], "s")
-                speeds[library] = compare(library, url, kind, [int(batches * share) for share in RESUME_AT])
-            ratio(f"{kind}: against the best peer", speeds.pop(OURS) / max(speeds.values()))
-        corpus.upload(bucket, "small", FILES // 3, ["parquet"])
-        corpus.upload(bucket, "large", FILES // 3 * 10, ["parquet"])
-        for folder in ("small", "large"):
-            result = read(OURS, f"{bucket.url}/{folder}/parquet", "parquet", watch_memory=True)
+            compare(corpus.upload(bucket, "corpus", FILES[kind], kind), kind, peers)
+        for files in (10, 100):
+            result = read(
+                OURS, corpus.upload(bucket, f"of-{files}", files, "parquet"), "parquet", watch_memory=True
+            )
             report(f"peak memory over {result['records']:,} records", [result["memory"]], "MiB", 2**-20)
 
 
-def compare(library, url, kind, positions):
-    """With 0, 1 and 2 loader processes, and then again with whichever was fastest."""
+def compare(url, kind, peers):
+    """Each library finds its best number of loader processes. Ours and the best peer then take turns."""
+    tuned = {library: tune(library, url, kind) for library in (OURS, *peers)}
+    speeds = {OURS: [], max(peers, key=lambda peer: tuned[peer][0]): []}
+    for _ in range(ROUNDS):
+        for library, some in speeds.items():
+            some.append(speed_of(read(library, url, kind, tuned[library][1]), kind))
+    for library, some in speeds.items():
+        report(f"{kind}: {library}, in turns", some, "k/s", 1e-3)
+    paired_ratio(f"{kind}: against the best peer", *speeds.values())
+
+
+def tune(library, url, kind):
+    """Returns the best speed and its number of loader processes. It also times resumes."""
+    from benchmarks.streaming.readers import BATCH
+
+    first = read(library, url, kind, most=1, prepare=True)["first"]
+    if library == OURS:
+        report(f"{kind}: {OURS}, first batch with indexing", [first], "s")
+    positions = [int(share * FILES[kind] * corpus.RECORDS_PER_FILE / BATCH) for share in RESUME_AT]
     runs = {n: read(library, url, kind, n, states_at=() if n else positions) for n in (0, 1, 2)}
-    best = min(runs, key=lambda processes: runs[processes]["seconds"])
-    epochs = [runs[best], *(read(library, url, kind, best) for _ in range(ROUNDS - 1))]
-    assert {one["records"] for one in epochs} == {FILES * corpus.RECORDS_PER_FILE}
-    speeds = [one["records"] / one["seconds"] for one in epochs]
-    speed = report(f"{kind}: {library}, {best} loader processes", speeds, "k/s", 1e-3)
+    speed, processes = max((speed_of(run, kind), n) for n, run in runs.items())
+    report(f"{kind}: {library}, best with {processes} loader processes", [speed], "k/s", 1e-3)
     for share, state in zip(RESUME_AT, runs[0]["states"], strict=True):
         first = read(library, url, kind, state=state, most=1)["first"]
         report(f"{kind}: {library}, first batch of a resume at {share:.0%}", [first], "s")
-    return speed
+    return speed, processes
+
+
+def speed_of(epoch, kind):
+    assert epoch["records"] == FILES[kind] * corpus.RECORDS_PER_FILE
+    return epoch["records"] / epoch["seconds"]
 
 
 def read(library, url, kind, processes=0, *, prepare=False, watch_memory=False, **options):

@@ -12,15 +12,16 @@ import pyarrow.parquet as pq
 RECORDS_PER_FILE, ROWS_PER_GROUP, WORDS = 20_000, 2_000, 170
 
 
-def upload(bucket, folder, files, formats=("parquet", "jsonl", "tar")):
+def upload(bucket, folder, files, kind):
+    """Returns the URL of the files' folder."""
     words = np.array(" ".join(topics.values()).split(), object)
     for number in range(files):
         texts = np.random.RandomState(number).choice(words, (RECORDS_PER_FILE, WORDS))
         rows = [{"id": number * len(texts) + row, "text": " ".join(text)} for row, text in enumerate(texts)]
-        for name in formats:
-            WRITERS[name](rows, sink := io.BytesIO())
-            key = f"{folder}/{name}/{number:04}.{name}"
-            bucket.server.client().put_object(Bucket=bucket.name, Key=key, Body=sink.getvalue())
+        WRITERS[kind](rows, sink := io.BytesIO())
+        key = f"{folder}/{kind}/{number:04}.{kind}"
+        bucket.server.client().put_object(Bucket=bucket.name, Key=key, Body=sink.getvalue())
+    return f"{bucket.url}/{folder}/{kind}"
 
 
 def as_tar(rows, sink):

@@ -1,4 +1,4 @@
-"""Each library's shuffled epoch, in a process of its own with an empty cache. It prints what it measured.
+"""Each library's shuffled epoch, in a process of its own with an empty cache. It saves what it measured.
 
 A reader yields each batch's length. Given a `state`, it goes on after the batches that the state has seen.
 """

@@ -5,6 +5,7 @@ import datetime
 import decimal
 import gzip
 import io
+import json
 import re
 import tarfile
 
@@ -61,6 +62,11 @@ def test_uneven_and_empty_files_give_each_record_in_order(tmp_path, kind):
 )
 def test_a_file_reads_the_same_however_it_was_saved(read, name, data):
     assert read(name, data) == ROWS
+
+
+def test_json_is_read_as_python_reads_it(read):
+    rows = [{"half": "\ud83d"}, {"numbers": [10**40, -0.0, 0.1 + 0.2, 5e-324, float("inf"), 1.0, True, None]}]
+    assert repr(read("a.jsonl", "\n".join(map(json.dumps, rows)).encode())) == repr(rows)
 
 
 def test_parquet_keeps_its_types(read):

@@ -19,6 +19,12 @@ from trainer.streaming.cache.records import block_cache
 from trainer.streaming.formats.blocks import Block
 
 _THREADS = 6
+_REUSED_MEMORY = {
+    "ARROW_DEFAULT_MEMORY_POOL": "system",
+    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(64 * 2**20),
+}
+"""Otherwise each block's buffers go back to the kernel, and the next block faults them in again."""
 
 
 class Prefetcher:
@@ -27,7 +33,8 @@ class Prefetcher:
         with theirs:
             # In a group of its own, which no Ctrl-C reaches. It ends with this process, when the socket does.
             command = [*PYTHON, "-m", __name__]
-            self._process = subprocess.Popen(command, stdin=theirs.fileno(), process_group=0)
+            environment = _REUSED_MEMORY | dict(os.environ)
+            self._process = subprocess.Popen(command, stdin=theirs.fileno(), env=environment, process_group=0)
         self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         current = settings.current()
         streaming = current.streaming.model_copy(

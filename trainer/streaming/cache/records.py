@@ -6,7 +6,6 @@ has left half written, which is then fetched again.
 
 import functools
 import itertools
-import json
 import marshal
 import mmap
 import os
@@ -20,7 +19,7 @@ from typing import Any, BinaryIO
 from trainer.streaming import settings
 from trainer.streaming.cache.folder import CacheFolder, Opened
 from trainer.streaming.formats.arrow import pyarrow
-from trainer.streaming.formats.blocks import Block, Json, decoded
+from trainer.streaming.formats.blocks import Block, Json, decoded, parsed
 
 _ENTRY = struct.Struct("<QII")
 """A record's offset, length and checksum."""
@@ -28,7 +27,6 @@ _MARSHAL_VERSION = 2
 """Later ones look for repeated objects, which takes longer than it saves."""
 _JSON, _ARROW = ord("{"), 0xFF
 """How they start. What is marshalled here starts otherwise."""
-_DECODER = json.JSONDecoder()
 _RECORDS_AT_ONCE = 256
 _OPEN_FOR_SECONDS, _OPEN_FOR_READS = 1.0, 16384
 """Opening a block marks it as used, and an evicted one takes room until it is closed."""
@@ -136,7 +134,7 @@ def _packed(record: Any) -> bytes:
 
 def _unpacked(data: Any) -> Any:
     if data[0] == _JSON:
-        return _DECODER.raw_decode(data.decode())[0]
+        return parsed(data)
     if data[0] == _ARROW:
         return pyarrow().ipc.open_stream(data).read_next_batch().to_pylist()[0]
     return decoded(*marshal.loads(data))

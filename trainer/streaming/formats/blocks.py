@@ -1,7 +1,10 @@
 """A block is what a node fetches and caches as one: some consecutive records."""
 
+import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
+
+from pydantic_core import from_json
 
 LARGEST_BLOCK, SMALLEST_BLOCK, FEWEST_BLOCKS = 8 * 2**20, 4096, 1024
 """Small data gets small blocks, so that those in use are a fair sample and still a small share of it."""
@@ -37,6 +40,14 @@ class Span(NamedTuple):
     records: int
     size: int
     checksum: int
+
+
+def parsed(text: bytes) -> Any:
+    try:
+        return from_json(text, cache_strings="keys")
+    except ValueError:
+        # Several times slower, but it takes half characters and deep nesting, as Python's writers give them.
+        return json.loads(text.decode())
 
 
 def decoded(record: Any, texts: tuple[str, ...]) -> Any:

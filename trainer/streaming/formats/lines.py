@@ -6,7 +6,7 @@ import json
 import zlib
 from collections.abc import Iterator
 
-from trainer.streaming.formats.blocks import Json, Record
+from trainer.streaming.formats.blocks import Json, Record, parsed
 
 LONGEST_LINE = 256 * 2**20
 TEXT_PIECE = 2**20
@@ -50,7 +50,9 @@ def text_records(stream: io.BufferedReader) -> Iterator[tuple[Record, int, int]]
 
 def _check_json(text: bytes, number: int) -> None:
     try:
-        record = json.loads(_decoded(text, number))
+        record = parsed(text)
+    except UnicodeDecodeError as error:
+        raise _not_utf8(error, number) from None
     except json.JSONDecodeError as error:
         advice = ". Write each object on one line, with no list around them" * (text in b"[{")
         raise ValueError(
@@ -66,7 +68,11 @@ def _decoded(line: bytes, number: int) -> str:
     try:
         return line.decode()
     except UnicodeDecodeError as error:
-        raise ValueError(f"line {number} is not UTF-8, at its byte {error.start + 1}") from None
+        raise _not_utf8(error, number) from None
+
+
+def _not_utf8(error: UnicodeDecodeError, number: int) -> ValueError:
+    return ValueError(f"line {number} is not UTF-8, at its byte {error.start + 1}")
 
 
 def _lines(stream: io.BufferedReader) -> Iterator[bytes]:

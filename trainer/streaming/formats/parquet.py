@@ -63,7 +63,7 @@ def _rows_of(batch: Any) -> Iterator[Undecoded]:
     return zip(arrow.record_batch(columns, batch.schema.names).to_pylist(), itertools.repeat(texts))
 
 
-@functools.lru_cache(maxsize=32)
+@functools.lru_cache(maxsize=128)
 def _footer(file: File) -> tuple[Any, int]:
     end = read_range(file, max(0, file.size - 8), file.size)
     if not end.endswith(b"PAR1"):

@@ -1,6 +1,5 @@
 """A block of a file of records, whichever kind that is."""
 
-import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -8,7 +7,7 @@ from trainer.errors import ConfigError
 from trainer.streaming.files.listing import kind_of
 from trainer.streaming.files.reading import File
 from trainer.streaming.formats import parquet, sequential
-from trainer.streaming.formats.blocks import Json, Record, Span, Undecoded, decoded
+from trainer.streaming.formats.blocks import Json, Record, Span, Undecoded, decoded, parsed
 
 RECORD_KINDS = ("parquet", "json", "text", "tar")
 
@@ -51,7 +50,7 @@ class RecordBlock(NamedTuple):
 
     def _narrowed(self, stored: Record | Json | Undecoded, columns: tuple[str, ...], position: int) -> Record:
         try:
-            record = json.loads(stored) if isinstance(stored, Json) else stored
+            record = parsed(stored) if isinstance(stored, Json) else stored
         except ValueError:
             raise self.file.changed() from None
         record = decoded(*record) if isinstance(record, tuple) else record
