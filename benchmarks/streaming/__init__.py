@@ -3,13 +3,16 @@
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import psutil
 
-from benchmarks.harness import ROOT, paired_ratio, report, scratch
+from benchmarks.harness import ROOT, paired_ratio, report
 from benchmarks.streaming import corpus
 
 PEERS = {"parquet": ("litdata", "datasets"), "jsonl": ("datasets",), "tar": ("WebDataset",)}
@@ -70,7 +73,10 @@ def speed_of(epoch, kind):
 
 def read(library, url, kind, processes=0, *, prepare=False, watch_memory=False, **options):
     arguments = json.dumps({"library": library, "url": url, "kind": kind, "processes": processes, **options})
-    with scratch() as home:
+    with contextlib.ExitStack() as cleanup:
+        # Always the same path, since litdata's state holds that of its cache.
+        (home := Path(tempfile.gettempdir(), f"bench-streaming-{os.getpid()}")).mkdir()
+        cleanup.callback(shutil.rmtree, home)
         environment = os.environ | dict.fromkeys(("HOME", "TMPDIR", "HF_HOME"), str(home))
         environment |= {"PREPARE": "1" * prepare}
         environment |= {} if library == OURS else {"PYTHONPATH": str(ROOT / ".tools" / "streaming-peers")}

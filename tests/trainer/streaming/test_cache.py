@@ -72,8 +72,8 @@ def test_a_cache_that_is_deleted_in_use_or_smaller_than_a_block_still_serves(sha
     assert list(shards) == ROWS
 
 
-def test_one_process_fetches_a_block_while_others_wait_but_not_for_ever(tmp_path, monkeypatch):
-    folder, begun, thawed = CacheFolder(Streaming()), threading.Event(), threading.Event()
+def test_one_process_fetches_a_block_while_others_wait_but_not_for_ever(monkeypatch):
+    folder, begun, thawed = CacheFolder(settings.current().streaming), threading.Event(), threading.Event()
 
     def frozen(file):
         begun.set()
@@ -82,7 +82,7 @@ def test_one_process_fetches_a_block_while_others_wait_but_not_for_ever(tmp_path
     first = threading.Thread(target=folder.fill, args=("a", 1, frozen), kwargs={"wait": True})
     first.start()
     try:
-        begun.wait()
+        assert begun.wait(60)
         assert folder.fill("a", 1, pytest.fail, wait=False) is None
         monkeypatch.setattr("trainer.streaming.cache.folder._LONGEST_WAIT", 0.01)
         assert folder.fill("a", 1, lambda file: file.write(b"x"), wait=True).size == 1

@@ -88,13 +88,18 @@ class FileReader(io.RawIOBase):
         """Fetches a range at once, for the reads inside it."""
         self._held, self._held_from = read_range(self._file, start, stop), start
 
-    def readinto(self, buffer: Any) -> int:
-        start, stop = self._position, min(self._position + len(buffer), self._stop)
+    def read_buffer(self, size: int) -> memoryview:
+        """Without a copy. pyarrow prefers a method of this name to `read`."""
+        start, stop = self._position, min(self._position + size, self._stop)
         if not self._held_from <= start <= stop <= self._held_from + len(self._held):
             self.hold(start, min(max(stop, start + self._ahead), self._stop))
         data = memoryview(self._held)[start - self._held_from : max(start, stop) - self._held_from]
-        buffer[: len(data)] = data
         self._position += len(data)
+        return data
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read_buffer(len(buffer))
+        buffer[: len(data)] = data
         return len(data)
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:

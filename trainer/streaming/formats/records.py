@@ -40,12 +40,12 @@ class RecordBlock(NamedTuple):
             records = parquet.unpack(self.file, self.span, self.columns)
         else:
             records = sequential.unpack(self.file, self.span)
-        count = 0
+        count, expected = 0, self.records
         for count, record in enumerate(records, start=1):
-            if count > self.records:
+            if count > expected:
                 break
             yield record if self.columns is None else self._narrowed(record, self.columns, count - 1)
-        if count != self.records:
+        if count != expected:
             raise self.file.changed()
 
     def _narrowed(self, stored: Record | Json | Undecoded, columns: tuple[str, ...], position: int) -> Record:
