@@ -17,7 +17,7 @@ from benchmarks.streaming import corpus
 
 PEERS = {"parquet": ("litdata", "datasets"), "jsonl": ("datasets",), "tar": ("WebDataset",)}
 OURS = "elastic-launcher"
-FILES = {"parquet": 50, "jsonl": 50, "tar": 10}
+FILES = {"parquet": 50, "jsonl": 50, "tar": 25}
 ROUNDS = 7
 RESUME_AT = (0.1, 0.5, 0.9)
 

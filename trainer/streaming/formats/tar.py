@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from trainer.streaming.formats.blocks import Record
 
 _HEADER = 512
+_END = bytes(_HEADER)
 _FILES, _LINKS = b"0\x007", b"12S"
 
 
@@ -47,11 +48,12 @@ def _members(stream: io.BufferedReader, whole: bool) -> Iterator[tuple[str, byte
     position, has_ended = 0, False
     extended: dict[bytes, bytes] = {}
     while header := stream.read(_HEADER):
-        start, position, has_ended = position, position + _HEADER, not header.strip(b"\0")
+        start, position, has_ended = position, position + _HEADER, _END.startswith(header)
         if has_ended:
             continue  # Another archive may have been appended.
         try:
-            if sum(header) - sum(header[148:156]) + 8 * ord(" ") != _number(header[148:156]):
+            # Adding up a header takes longer than all the rest, and a block has a checksum of its own.
+            if whole and sum(header) - sum(header[148:156]) + 8 * ord(" ") != _number(header[148:156]):
                 raise ValueError
             size, kind = int(extended.get(b"size") or _number(header[124:136])), header[156]
         except (ValueError, IndexError):
