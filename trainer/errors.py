@@ -1,6 +1,7 @@
 """Errors whose message is written for the user, and those that end a group."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Literal
 
 Fault = Literal["setup", "start", "health", "crashes", "differs", "replica", "audit", "slow"]
@@ -55,3 +56,14 @@ class Outvoted(Exception):
 
 class StateDiscarded(Exception):
     """The state cannot be trusted. The worker starts again, from the last checkpoint."""
+
+
+@contextmanager
+def extra(name: str) -> Iterator[None]:
+    """Wraps imports of packages that come with that extra, and says how to install one that is missing."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"This needs the module {error.name}. In a checkout: pip install '.[{name}]'"
+        ) from None

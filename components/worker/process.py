@@ -19,6 +19,7 @@ from trainer.process.status import WorkerStatus
 from trainer.run.folder import RunFolder, Submission
 from trainer.storage import open_storage
 from trainer.storage.publisher import Publisher
+from trainer.streaming import settings as streaming
 
 
 def main(
@@ -31,9 +32,9 @@ def main(
         with stop_signals.handled_by(status.ask_to_stop):
             drill = os.environ.get(drill_notes.VARIABLE)
             observer = drill_notes.DrillNotes(Path(drill)) if drill else None
-            code = Worker(
-                Submission(run, assignment.submitted), assignment, status, publisher, observer
-            ).run()
+            submission = Submission(run, assignment.submitted)
+            streaming.use(streaming.of_worker(submission, status))
+            code = Worker(submission, assignment, status, publisher, observer).run()
         status.returned = True
     except BaseException as error:
         failure = describe_failure(error, status)

@@ -24,7 +24,6 @@ from trainer.process.loading import build_task
 from trainer.process.status import Stop, WorkerStatus
 from trainer.run.folder import Submission
 from trainer.storage.publisher import Publisher
-from trainer.streaming import settings as streaming
 from trainer.training.workload import Workload
 
 MOST_FRUITLESS_GROUPS = 5
@@ -47,7 +46,6 @@ class Worker:
         status.expect(config.recovery.slow_timeout)
         runtime = set_up_process(config, assignment.local_rank, assignment.workers_on_host)
         check_health(runtime.device)
-        streaming.use(streaming.of_worker(submission, status))
         # All that is slow comes before joining, so that the others barely pause.
         self._trainer = Trainer(
             submission,

@@ -2,6 +2,6 @@
 
 import functools
 
-from trainer.process.extras import extra
+from trainer.errors import extra
 
 recipes_extra = functools.partial(extra, "recipes")

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.errors import ConfigError
-from trainer.process.extras import extra
+from trainer.errors import ConfigError, extra
 from trainer.streaming.files.listing import kind_of, list_files
 from trainer.streaming.formats.arrays import Array, describe
 from trainer.streaming.formats.records import RECORD_KINDS

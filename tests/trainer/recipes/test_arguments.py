@@ -71,4 +71,4 @@ import trainer.recipes.segmentation
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.stdout == "1.0\n"
-    assert result.stderr.endswith("need the module PIL. In a checkout: pip install '.[recipes]'\n")
+    assert result.stderr.endswith("needs the module PIL. In a checkout: pip install '.[recipes]'\n")

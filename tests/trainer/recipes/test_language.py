@@ -263,7 +263,7 @@ def test_a_model_that_sees_later_tokens_is_refused(text, tmp_path):
         LanguageModel(write_language_model(tmp_path / "bert", "bert"), text, length=16)
 
 
-@pytest.mark.services
+@pytest.mark.long
 def test_any_task_with_save_pretrained_exports_a_folder_and_a_folder_never_becomes_a_file(make_run, model):
     run = make_run(steps=2, task="probe.py:Own")
     run.append_to_task(f"""

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
 
-from trainer.errors import ConfigError
-from trainer.process.extras import extra
+from trainer.errors import ConfigError, extra
 from trainer.text import decode
 
 with extra("huggingface"):

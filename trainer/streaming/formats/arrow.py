@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trainer.process.extras import extra
+from trainer.errors import extra
 
 
 def pyarrow() -> Any:

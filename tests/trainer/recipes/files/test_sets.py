@@ -80,8 +80,8 @@ def test_a_held_out_share_is_the_same_wherever_the_folder_is(tmp_path):
 def test_a_wrong_place_is_explained(tmp_path):
     with pytest.raises(ConfigError, match="nowhere does not exist"):
         find_images(tmp_path / "nowhere")
-    with pytest.raises(ConfigError, match="read local files"):
-        find_images("s3://bucket/images")
+    with pytest.raises(ConfigError, match="must be a local path"):
+        find_images("gs://bucket/images")
     with pytest.raises(ConfigError, match="needs the subfolders images and masks"):
         find_pairs(tmp_path, ROLES)
     with pytest.raises(ConfigError, match="is not a text file"):
