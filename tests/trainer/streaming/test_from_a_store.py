@@ -40,7 +40,8 @@ class Pretraining(Noting, LanguageModel):
 """
 
 
-@pytest.mark.parametrize("task", ["NextWord", pytest.param("Pretraining", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("task", ["NextWord", "Pretraining"])
 def test_a_kill_and_two_resizes_with_a_small_cache_end_as_one_worker_on_local_files(
     make_run, proxied_bucket, fault_proxy, tmp_path, places, task
 ):
