@@ -73,7 +73,8 @@ def _problem_with_sample_weights(source: Source) -> str | None:
     return None if source.shuffle else "has sample_weights, which draw at random, and also shuffle=False"
 
 
-def shape_of(source: Source, train: Train, streams: Streams) -> SourceShape:
+def shape_of(source: Source, train: Train, streams: Streams | None = None) -> SourceShape:
+    streams = streams or Streams(source.dataset)
     batch_size = source.batch_size or train.batch_size
     micro_batch_size = source.micro_batch_size or train.micro_batch_size or batch_size
     length = len(source.dataset)

@@ -12,7 +12,6 @@ from trainer.config import Interval
 from trainer.config.model import Train
 from trainer.data.plan import DataPlan, SourceShape, share_of, validation_batches
 from trainer.data.sources import shape_of
-from trainer.data.streams import Streams
 from trainer.distributed.bitwise import finish_tree, subtrees
 
 ORDER = [7, 5, 1, 2, 3, 6, 0, 4]
@@ -105,9 +104,7 @@ def test_the_gradient_tree_adds_in_one_order_however_it_is_shared(leaves, worker
 
 def test_weighted_samples_are_drawn_in_proportion_and_anew_each_epoch():
     source = Source(range(4000), sample_weights=[0, 1, 3, 4] * 1000)
-    plan = DataPlan(
-        {"data": shape_of(source, Train(duration="1 step", batch_size=4000), Streams(source.dataset))}, seed=0
-    )
+    plan = DataPlan({"data": shape_of(source, Train(duration="1 step", batch_size=4000))}, seed=0)
     first, second = (plan.micro_batch(plan.step(step), 0).indices for step in (1, 2))
     shares = [sum(index % 4 == kind for index in first) / 4000 for kind in range(4)]
     assert shares[0] == 0 and shares == pytest.approx([0, 1 / 8, 3 / 8, 4 / 8], abs=0.025)
