@@ -1,6 +1,5 @@
 """The streams behind a dataset, and fetching their blocks before the loader asks for them."""
 
-import hashlib
 import itertools
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,6 +11,7 @@ from trainer.data.orders import Layout
 from trainer.inspection.objects import reachable
 from trainer.streaming import settings
 from trainer.streaming.cache.prefetch import Prefetcher
+from trainer.streaming.files.listing import name_of
 from trainer.streaming.stream import Stream, content_of
 from trainer.task import Task
 
@@ -37,7 +37,7 @@ class Streams:
     @property
     def digest(self) -> str | None:
         facts = [(one.index.digest, one.samples.start, one.samples.stop, one.encoding) for one in self.all]
-        return hashlib.sha256(repr(facts).encode()).hexdigest()[:12] if facts else None
+        return name_of(facts)[:12] if facts else None
 
     @property
     def layout(self) -> Layout | None:
@@ -52,7 +52,7 @@ class Streams:
     def blocks_of(self, indices: list[int]) -> list[int]:
         """Of the main one, in the order of their use."""
         wanted = indices if self._repeats == 1 else [index // self._repeats for index in indices]
-        return list(dict.fromkeys(self.all[0].locate(wanted)[0])) if self.main is not None else []
+        return list(dict.fromkeys(self.all[0].locate(wanted)[0]))
 
 
 def changed_files(sources: Iterable[Streams]) -> str:
