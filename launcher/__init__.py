@@ -1,9 +1,22 @@
-"""The command line, the spec and the schedulers. Nothing here imports torch."""
+"""The command line, the Python API, the spec and the schedulers. Nothing here imports torch."""
 
 import os
 import sys
 from importlib import import_module
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from launcher.api import Run, submit
+
+__all__ = ["Run", "submit"]
+
+
+def __getattr__(name: str) -> Any:
+    """On first use, so that a command imports only what it needs."""
+    if name not in __all__:
+        raise AttributeError(f"module 'launcher' has no attribute {name!r}", name=name)
+    return getattr(import_module("launcher.api"), name)
 
 
 def _hide_shadowing_paths() -> None:

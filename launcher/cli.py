@@ -12,16 +12,21 @@ COMMANDS = {
     "validate": "start",
     "doctor": "doctor",
     "submit": "start",
+    "fork": "start",
     "drill": "drill",
     "status": "observe",
     "logs": "observe",
     "list": "observe",
+    "compare": "observe",
     "report": "monitoring",
     "monitor": "monitoring",
     "scale": "control",
     "cancel": "control",
+    "profile": "control",
+    "delete": "control",
     "checkpoints": "results",
     "evaluate": "results",
+    "predict": "results",
     "export": "results",
 }
 """Each command's module in `launcher.commands`, where it is the function `<name>_command`."""
@@ -45,7 +50,7 @@ class Commands(click.Group):
 def launcher() -> None:
     """Trains a PyTorch task from one YAML spec, on machines that come and go.
 
-    RUN is a spec file, or a run's folder or URL. Bad input exits with 2.
+    RUN is a spec file, or a run's name, folder or URL. Bad input exits with 2.
     """
 
 

@@ -20,6 +20,7 @@ _DOCS = _PACKAGE.parent / "docs"
 _MARKER = "<!-- `python -m launcher.reference` writes everything below this line. -->"
 _FIRST_KEYS = (
     "name",
+    "extends",
     "task",
     "args",
     "script",

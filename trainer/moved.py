@@ -71,7 +71,7 @@ MOVED = {
     "launcher.report.page": Now("launcher.views.report.page"),
     "launcher.report.previews": Now("launcher.views.report.previews"),
     "launcher.report.timeline": Now("launcher.views.report.timeline"),
-    "launcher.runs": Now("launcher.runs.status", "trainer.run.liveness"),
+    "launcher.runs": Now("launcher.runs.status", "launcher.runs.finding", "trainer.run.liveness"),
     "launcher.schedulers": Now(
         "launcher.schedulers", ENTRY_POINT_GROUP="trainer.config.reading.reader:SCHEDULER_PLUGINS"
     ),
@@ -155,6 +155,7 @@ MOVED = {
         "trainer.standalone.fitting",
         "trainer.distributed.engine_group",
     ),
+    "trainer.offline": Now("trainer.offline", "trainer.offline.restoring", "trainer.offline.__main__"),
     "trainer.state": Now(
         "trainer.training.state", "trainer.training.saved.model", "trainer.training.saved.attributes"
     ),

@@ -81,6 +81,9 @@ class Task:
         def joint_loss(self, encoded: dict[str, Any], source: str) -> Tensor | Mapping[str, Any]:
             """The loss of a whole step, from what `encode` gave for all its samples in order."""
 
+        def predict(self, batch: Any, source: str) -> Tensor | Mapping[str, Any]:
+            """Columns for `launcher predict`, with one entry per sample. Default: those of `evaluate`."""
+
     def count(self, batch: Any, source: str) -> float | Tensor:
         """What the mean is over (tokens, say). Default: the samples in the batch.
 

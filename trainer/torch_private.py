@@ -17,6 +17,7 @@ foreach_copy_ = torch._foreach_copy_
 foreach_lerp_ = torch._foreach_lerp_
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
+is_profiling = torch._C._autograd._profiler_enabled
 
 
 def fused_adam_step(group: Mapping[str, Any], parameters: Sequence[Tensor], states: Sequence[Any]) -> None:

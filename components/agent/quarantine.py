@@ -4,6 +4,7 @@ Whose fault it is shows in whether the same work succeeds elsewhere. Until then 
 The agent stays, without workers, so that its scheduler does not start it again in the same place.
 """
 
+import atexit
 import contextlib
 import math
 import os
@@ -13,6 +14,7 @@ from components.agent.stopping import StopRequest
 from components.lifecycle import budget
 from components.node_log import NodeLog
 from components.rendezvous.network import Node
+from trainer import webhook
 from trainer.errors import Fault
 from trainer.reporting.metrics.collector import NodeCollector
 from trainer.run.folder import Submission
@@ -104,6 +106,8 @@ class Quarantine:
         self.record = record
         self._metrics.set_aside(record.fault)
         self._tell("set-aside", f"WARNING: The run goes on without {record}", record)
+        # The node's workers have yet to be told to leave, so only its exit waits for the post.
+        atexit.register(webhook.post(self._submission.run.url, "set-aside", f"goes on without {record}"))
 
     def _tell(self, kind: str, message: str, record: BadNode) -> None:
         self._log.write(self._node.name, message)

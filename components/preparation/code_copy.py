@@ -26,6 +26,7 @@ class CodeCopy:
         self._mirror = mirror
         self.home = self._twin(code.home)
         self.entry = self._twin(code.entry) if code.entry else None
+        self.import_roots = [self._twin(folder) for folder in code.import_roots]
         self._root, self._storage, self._digest = self._twin(code.root), storage, code.digest
         self.unpack()
 

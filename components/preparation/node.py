@@ -132,7 +132,8 @@ def _enter(workdir: str, copy: CodeCopy | None) -> None:
         # A folder of the project that is on the path (by PYTHONPATH, or an editable install) is frozen too.
         listed = [os.environ.get(name, "").split(os.pathsep) for name in ("PYTHONPATH", "LAUNCHER_USER_PATH")]
         entries = [Path(workdir, entry).resolve() for entry in (*listed[0], *listed[1], *sys.path) if entry]
-        twins = dict.fromkeys([copy.home, *filter(None, (copy.find(str(entry)) for entry in entries))])
+        on_path = filter(None, (copy.find(str(entry)) for entry in entries))
+        twins = dict.fromkeys([copy.home, *on_path, *copy.import_roots])
         os.environ.update({"LAUNCHER_CODE": str(copy.home), PATH_VARIABLE: os.pathsep.join(map(str, twins))})
     else:
         os.environ.update({"LAUNCHER_CODE": workdir, PATH_VARIABLE: ""})

@@ -23,7 +23,7 @@ from components.preparation import Prepared
 from components.script import wrapper
 from components.script.diagnosis import diagnose
 from trainer.config.script import ScriptConfig
-from trainer.run.code import PATH_VARIABLE
+from trainer.run.code import script_import_path
 from trainer.run.records import Failure
 
 _LINES_KEPT = 300
@@ -160,12 +160,11 @@ def _command(ready: Prepared, name: str, folder: Path) -> list[str]:
 def _environment(ready: Prepared, nodes_on_host: int, restarts: int, folder: Path) -> dict[str, str]:
     config = ready.submission.config
     assert isinstance(config, ScriptConfig)
-    import_path = (os.environ.get(name) for name in (PATH_VARIABLE, "LAUNCHER_USER_PATH", "PYTHONPATH"))
     orders = {
         "pipes": str(folder),
-        "command": [ready.python, "-u", *config.script],
+        "command": config.command(ready.python),
         "environment": {
-            "PYTHONPATH": os.pathsep.join(filter(None, import_path)),
+            "PYTHONPATH": script_import_path(),
             "TORCHELASTIC_RESTART_COUNT": str(restarts),
             "TORCHELASTIC_MAX_RESTARTS": str(config.recovery.max_failures),
         },

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from launcher.commands import gpu_checkup
-from launcher.commands.start import set_option
+from launcher.commands.observe import set_option
 from launcher.gpus import torch_version, visible_gpus
 from launcher.runs import submitting
 from launcher.schedulers import find_scheduler

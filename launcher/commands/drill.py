@@ -7,8 +7,8 @@ from pathlib import Path
 
 import click
 
-from launcher.commands.observe import json_option
-from launcher.commands.start import set_option, spec_argument
+from launcher.commands.observe import json_option, set_option
+from launcher.commands.start import spec_argument
 from launcher.drill.faults import AILMENTS, ALL_FAULTS, COMMON_FAULTS, FLIPS, FaultResult
 from launcher.drill.rehearsal import Findings, choose_faults, drill, gpus_for
 from launcher.spec.model import load_spec

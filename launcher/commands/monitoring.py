@@ -1,15 +1,12 @@
 """Commands that show runs to a browser or to Prometheus."""
 
 import contextlib
-from pathlib import Path
 
 import click
 
 from launcher.commands.observe import run_argument
-from launcher.commands.results import file_at
-from launcher.runs.status import find_run, find_submission
-from trainer.errors import ConfigError
-from trainer.storage import open_storage
+from launcher.runs.finding import find_storage, find_submission
+from launcher.views.files import file_at, write_page
 
 
 @click.command("report")
@@ -25,12 +22,9 @@ def report_command(run: str, output: str | None) -> None:
     from launcher.views.report.page import render_report
 
     submission = find_submission(run)
-    page, path = render_report(submission), file_at(output or ".", f"{submission.run.name}-report.html")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(page, encoding="utf-8", errors="replace")
-    except OSError as error:
-        raise ConfigError(f"Cannot write {path}: {error.strerror}.") from error
+    write_page(
+        render_report(submission), path := file_at(output or ".", f"{submission.run.name}-report.html")
+    )
     print(f"Wrote {path}")
 
 
@@ -48,8 +42,7 @@ def monitor_command(locations: tuple[str, ...], port: int, address: str) -> None
     from launcher.runs.discovery import discovery_server, target_groups
     from trainer.reporting.metrics.server import host_and_port
 
-    urls = [find_run(one).url.rpartition("/")[0] if Path(one).is_file() else one for one in locations]
-    storages = [open_storage(url).impatient() for url in urls or ["runs"]]
+    storages = [find_storage(one).impatient() for one in locations or ["runs"]]
     nodes = len(target_groups(storages))
     with discovery_server(storages, address, port) as server, contextlib.suppress(KeyboardInterrupt):
         print(f"Watching {', '.join(storage.url for storage in storages)}. Live nodes now: {nodes}.")

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -12,10 +13,14 @@ from typing import Any
 
 import click
 
-from launcher.commands.observe import json_option, run_argument
-from launcher.runs.status import find_submission
+from launcher.commands.observe import json_option, run_argument, set_option
+from launcher.freezing.project import import_roots
+from launcher.runs.actions import forking
+from launcher.runs.finding import find_submission, is_spec, secrets_of
 from launcher.spec.model import load_spec
 from launcher.views import display
+from launcher.views.files import file_at
+from trainer.errors import ConfigError
 from trainer.run.catalog import Catalog, CheckpointId, Damaged
 from trainer.run.folder import Submission
 from trainer.storage.parallel import parallel_map
@@ -48,27 +53,47 @@ def checkpoints_command(run: str, verify: bool, as_json: bool) -> None:
 @click.command("evaluate")
 @run_argument
 @checkpoint_option
+@set_option
 @json_option
-def evaluate_command(run: str, checkpoint: str, as_json: bool) -> None:
+def evaluate_command(run: str, checkpoint: str, overrides: tuple[str, ...], as_json: bool) -> None:
     """Scores a checkpoint on this box: with the spec as it is now if RUN is one, else as it was submitted."""
-    submission = find_submission(run)
+    submission, variables = _for_scoring(run, overrides)
     step = Catalog(submission.run.storage).select(checkpoint).step
-    record, secrets = submission.record, {}
-    if Path(run).is_file():
-        spec = load_spec(Path(run))
-        train = spec.train and submission.task_config.train.model_copy(
-            update={"precision": spec.train.precision}
-        )
-        stored, secrets = spec.model_copy(update={"train": train}).stored(), spec.secrets()
-        record = record.replace(spec=stored, workdir=str(Path(run).parent.resolve()), code=None)
     with tempfile.TemporaryDirectory() as scratch:
         output = Path(scratch, "scores.json").absolute()
-        _run_with_task(Submission(submission.run, record), secrets, "evaluate", str(step), str(output))
+        _run_with_task(submission, variables, "evaluate", str(step), str(output))
         scores = json.loads(output.read_text())
     if as_json:
         print(json.dumps({"step": step, "validation": scores}, indent=2))
     else:
         print(display.printable(f"step {step}: {display.scores(scores)}"))
+
+
+@click.command("predict")
+@run_argument
+@click.option("--output", "-o", required=True, metavar="FILE", help="A .jsonl or a .parquet file.")
+@checkpoint_option
+@click.option(
+    "--data",
+    default="val_data",
+    show_default=True,
+    metavar="ATTRIBUTE[/NAME]",
+    help="The task's attribute with the dataset, and one of its named sets.",
+)
+@click.option("--workers", type=click.IntRange(1, 256), help="Default: one for each GPU, else as on a node.")
+@set_option
+def predict_command(
+    run: str, output: str, checkpoint: str, data: str, workers: int | None, overrides: tuple[str, ...]
+) -> None:
+    """Writes a checkpoint's outputs on this box, one row per sample and in order. RUN is as for evaluate."""
+    path = file_at(output, "predictions.jsonl")
+    if path.suffix.lower() not in (".jsonl", ".ndjson", ".parquet"):
+        raise ConfigError(f"{path} must end in .jsonl or .parquet, which decides its format.")
+    submission, variables = _for_scoring(run, overrides)
+    step = Catalog(submission.run.storage).select(checkpoint).step
+    options = [f"--data={data}", *[f"--workers={workers}"] * bool(workers)]
+    _run_with_task(submission, variables, "predict", str(step), str(path.absolute()), *options)
+    print(f"Wrote the predictions of step {step} to {path}")
 
 
 @click.command("export")
@@ -103,18 +128,43 @@ def export_command(run: str, output: str, form: str, checkpoint: str, part: str)
     path = Path(output) if form == "huggingface" else file_at(output, f"{part}.safetensors")
     arguments = [str(step), str(path.absolute()), f"--part={part}"]
     if form == "huggingface":
-        secrets = load_spec(Path(run)).secrets() if Path(run).is_file() else {}
-        _run_with_task(submission.unless_refused(), secrets, "export-pretrained", *arguments)
+        _run_with_task(submission, secrets_of(run), "export-pretrained", *arguments)
     else:
         _run_with_torch(["export", submission.run.url, *arguments])
     print(f"Wrote the weights of step {step} to {path}")
 
 
-def _run_with_task(submission: Submission, secrets: dict[str, str], action: str, *arguments: str) -> None:
+def _for_scoring(run: str, overrides: tuple[str, ...]) -> tuple[Submission, dict[str, str]]:
+    """The run with the settings and the code to score it with, and the variables that those need."""
+    submission = find_submission(run, overrides)
+    record, trained = submission.record, submission.task_config.train
+    if not is_spec(run):
+        if not overrides:
+            return submission, {}
+        spec, workdir, frozen = forking.stored_spec(submission, overrides, {}, lambda _: None)
+    else:
+        spec, workdir, frozen = load_spec(Path(run), overrides), Path(run).parent.resolve(), None
+        # How the checkpoint was trained is settled, whatever the file says now.
+        flagged = [match[1] for flag in overrides if (match := re.match(r"\s*train\.(\w+)", flag))]
+        now = {key: getattr(spec.train, key, None) for key in ("precision", *flagged)}
+        spec = spec.model_copy(update={"train": spec.train and trained.model_copy(update=now)})
+    variables = spec.secrets()
+    if not frozen:
+        roots = import_roots(workdir, spec.entry_file, spec.config().entry_module)
+        listed = [
+            os.environ.get("LAUNCHER_USER_PATH"),
+            *(str(one.folder) for one in roots if one.goes_on_path),
+        ]
+        variables["LAUNCHER_USER_PATH"] = os.pathsep.join(filter(None, listed))
+    record = record.replace(spec=spec.stored(), workdir=str(workdir), code=frozen and frozen.code)
+    return Submission(submission.run, record), variables
+
+
+def _run_with_task(submission: Submission, variables: dict[str, str], action: str, *arguments: str) -> None:
     """With the submission's code and `setup`."""
     from components.preparation import prepare  # Other commands start faster without it.
 
-    os.environ.update({"PYTHONHASHSEED": "0"} | os.environ | secrets)
+    os.environ.update({"PYTHONHASHSEED": "0"} | os.environ | variables)
     with prepare(submission, functools.partial(print, file=sys.stderr), training=False) as ready:
         settings = json.dumps(ready.submission.config.stored()).encode()
         _run_with_torch([action, submission.run.url, *arguments], ready.python, input=settings)
@@ -158,9 +208,3 @@ def _as_row(facts: dict[str, Any], verified: bool) -> tuple[object, ...]:
     reasons = [*(["permanent"] if facts["permanent"] else []), *(f"best {name}" for name in facts["best"])]
     saved = f"{datetime.fromtimestamp(facts['time']):%Y-%m-%d %H:%M:%S}"
     return facts["step"], saved, f"{facts['bytes'] / 2**20:.1f} MiB", ", ".join(reasons) or "recent", check
-
-
-def file_at(output: str, name: str) -> Path:
-    """`output`, or the file of that name in it if it names a folder. `Path` would drop a final slash."""
-    is_folder = output.rpartition("/")[2] in ("", ".", "..") or os.path.isdir(output)  # noqa: PTH112 (Path's may raise)
-    return Path(output, name) if is_folder else Path(output)

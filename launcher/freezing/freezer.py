@@ -4,11 +4,12 @@ import io
 import os
 import tarfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from launcher.freezing.ignore_rules import IgnoreRules
+from launcher.freezing.project import ImportRoot, import_roots
 from launcher.freezing.selection import Selection, may_hold_secrets
 from launcher.spec.model import Spec
 from trainer.config.values import is_url
@@ -37,20 +38,47 @@ def freeze(spec: Spec, workdir: Path, *, nodes_see_workdir: bool) -> Frozen:
     storage = None if is_url(spec.storage) else Path(spec.storage).resolve()
     selection = Selection(storage, IgnoreRules().with_patterns(home, spec.code.ignore))
     note = None
-    files = _within(limit, selection, folders)
+    files = _fitting(limit, _files(selection, folders))
     if files is None and nodes_see_workdir:
         selection = replace(selection, only_sources=True)
-        files = _within(limit, selection, folders)
+        files = _fitting(limit, _files(selection, folders))
         note = (
             f"{home} holds more than code.max_size ({_size(limit)}), so only its source files are frozen, "
             "and the rest is read in place. Listing your data in .gitignore ends this notice."
         )
-    root = Path(os.path.commonpath(folders))
     if files is None:
-        raise ConfigError(_refusal(limit, root, _survey(selection, folders)))
-    archive = _pack(root, files | ({entry} if entry else set()))
-    code = FrozenCode(digest=digest_of(archive), root=str(root), home=str(home), entry=entry and str(entry))
+        raise ConfigError(_refusal(limit, Path(os.path.commonpath(folders)), _survey(selection, folders)))
+    project = import_roots(home, entry, spec.config().entry_module)
+    if (with_project := _with_project(limit, selection, files, project)) is None:
+        note = (
+            f"The packages in {project[0].folder} do not fit in code.max_size ({_size(limit)}), so they are "
+            "not frozen, and an edit to them reaches this run. Raise that, or list some under code.ignore."
+        )
+        with_project, project = files, []
+    root = Path(os.path.commonpath([*folders, *(one.folder for one in project)]))
+    archive = _pack(root, with_project | ({entry} if entry else set()))
+    code = FrozenCode(
+        digest=digest_of(archive),
+        root=str(root),
+        home=str(home),
+        entry=entry and str(entry),
+        import_roots=tuple(str(one.folder) for one in project if one.goes_on_path),
+    )
     return Frozen(code, archive, note)
+
+
+def _with_project(
+    limit: int, selection: Selection, files: set[Path], project: list[ImportRoot]
+) -> set[Path] | None:
+    """With the data inside its packages if that fits, and otherwise with their source files alone."""
+    if not project:
+        return files
+    room = limit - sum(max(path.stat().st_size, _SMALLEST_COST) for path in files if path.exists())
+    for chosen in (selection, replace(selection, only_sources=True)):
+        found = (pair for root in project for pair in chosen.files(root.folder, root.names))
+        if (more := _fitting(room, _costs(found, apart_from=files))) is not None:
+            return files | more
+    return None
 
 
 def _real_entry(entry: Path | None, home: Path) -> Path | None:
@@ -61,17 +89,22 @@ def _real_entry(entry: Path | None, home: Path) -> Path | None:
 
 
 def _files(selection: Selection, folders: list[Path]) -> Iterator[tuple[Path, int]]:
-    seen: set[Path] = set()
-    for folder in folders:
-        for path, size in selection.files(folder):
-            if path not in seen:
-                seen.add(path)
-                yield path, max(size, _SMALLEST_COST)
+    return _costs(pair for folder in folders for pair in selection.files(folder))
 
 
-def _within(limit: int, selection: Selection, folders: list[Path]) -> set[Path] | None:
+def _costs(
+    sizes: Iterable[tuple[Path, int]], apart_from: Set[Path] = frozenset()
+) -> Iterator[tuple[Path, int]]:
+    seen = set(apart_from)
+    for path, size in sizes:
+        if path not in seen:
+            seen.add(path)
+            yield path, max(size, _SMALLEST_COST)
+
+
+def _fitting(limit: int, costs: Iterable[tuple[Path, int]]) -> set[Path] | None:
     files = set()
-    for path, size in _files(selection, folders):
+    for path, size in costs:
         if (limit := limit - size) < 0:
             return None
         files.add(path)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import yaml
 from launcher.freezing.ignore_rules import IgnoreRules
 from launcher.spec.model import Spec
 from launcher.spec.plugins import installed_schedulers
+from trainer.config.credentials import HIDDEN_VARIABLE, is_secret_variable
 
 _NEVER = re.compile(
     r"""
@@ -29,7 +30,7 @@ _NEVER_UNLESS_A_PACKAGE = ("wandb", "secrets", "credentials")
 _MARKS_OF_FOREIGN_FOLDERS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG", "submissions/000001/submission.json")
 _SOURCE = re.compile(r".*\.(py|sh|ya?ml|toml|cfg|ini)|(requirements|constraints).*\.txt", re.DOTALL)
 _KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY-----|\naws_secret_access_key\s*=")
-_NAMES_A_TASK = re.compile(rb"(task|script)[\"']?\s*:")
+_KEY_OF_A_SPEC = re.compile(rb"(task|script|extends|env|notify)[\"']?\s*:")
 _LARGEST_INSPECTED = 2**20
 
 
@@ -40,17 +41,19 @@ class Selection:
     """The spec's own patterns, which outrank the ignore files."""
     only_sources: bool = False
 
-    def files(self, folder: Path) -> Iterator[tuple[Path, int]]:
-        """Each file with its size. Symbolic links are followed, since their targets may exist only here."""
-        return self._walk(folder, IgnoreRules.above(folder), (folder.resolve(),))
+    def files(self, folder: Path, names: Collection[str] | None = None) -> Iterator[tuple[Path, int]]:
+        """Each file and its size, under those `names` or all. A link's target may exist only here."""
+        return self._walk(folder, IgnoreRules.above(folder), (folder.resolve(),), names)
 
-    def _walk(self, folder: Path, rules: IgnoreRules, trail: tuple[Path, ...]) -> Iterator[tuple[Path, int]]:
+    def _walk(
+        self, folder: Path, rules: IgnoreRules, trail: tuple[Path, ...], names: Collection[str] | None = None
+    ) -> Iterator[tuple[Path, int]]:
         rules = rules.with_file(folder)
         try:
             entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
         except OSError:
             return
-        for entry in entries:
+        for entry in (entry for entry in entries if names is None or entry.name in names):
             try:
                 if entry.is_dir():
                     if self._admits(entry, rules, True) and self._enters(Path(entry), trail):
@@ -87,7 +90,7 @@ def may_hold_secrets(path: Path, data: bytes) -> bool:
     if path.suffix == ".py" or len(data) > _LARGEST_INSPECTED:
         return False
     text = data.replace(b"\0", b"")  # So that UTF-16 matches too.
-    return bool(_KEY.search(text) or (_NAMES_A_TASK.search(text) and _is_spec(data)))
+    return bool(_KEY.search(text) or (_KEY_OF_A_SPEC.search(text) and _is_spec(data)))
 
 
 def _is_spec(data: bytes) -> bool:
@@ -95,11 +98,18 @@ def _is_spec(data: bytes) -> bool:
         document = yaml.compose(data, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     except (yaml.YAMLError, RecursionError):
         return False
-    if not isinstance(document, yaml.MappingNode):
+    entries = _entries(document)
+    if not entries.keys() <= Spec.model_fields.keys() | installed_schedulers().names:
         return False
-    keys = {key.value for key, _ in document.value if isinstance(key, yaml.ScalarNode)}
-    return (
-        "name" in keys
-        and bool(keys & {"task", "script"})
-        and keys <= Spec.model_fields.keys() | installed_schedulers().names
+    if "extends" in entries or ("name" in entries and entries.keys() & {"task", "script"}):
+        return True
+    # This may be a base spec, or a file that the task reads. So it stays, unless it does hold a secret.
+    return "webhook" in _entries(entries.get("notify")) or any(
+        name == HIDDEN_VARIABLE or is_secret_variable(name, str(node.value))
+        for name, node in _entries(entries.get("env")).items()
     )
+
+
+def _entries(node: yaml.Node | None) -> dict[str, yaml.Node]:
+    pairs = node.value if isinstance(node, yaml.MappingNode) else ()
+    return {key.value: value for key, value in pairs if isinstance(key, yaml.ScalarNode)}

@@ -1,22 +1,19 @@
 """Finds runs, and works out their state from the folder and, while it matters, from the scheduler."""
 
-import os
 import time
-from pathlib import Path
 from typing import Any
+
+from pydantic import field_serializer
 
 from launcher.schedulers import find_scheduler
 from launcher.schedulers.base import JobState, Scheduler
-from launcher.spec.model import locate_run
 from trainer.config.script import ScriptConfig
-from trainer.config.values import is_url
 from trainer.errors import ConfigError, FatalError
 from trainer.run.admission import DISK_WAS_FULL, abandoned_outcome
 from trainer.run.catalog import Catalog, Manifest
-from trainer.run.folder import RunFolder, Submission
+from trainer.run.folder import Submission
 from trainer.run.liveness import is_stale, state_of_job
-from trainer.run.records import BadNode, Failure, Outcome, Progress, State
-from trainer.storage import open_storage
+from trainer.run.records import BadNode, Failure, Outcome, Parent, Progress, State
 from trainer.storage.directory import volume
 
 DISK_IS_FULL = "The run's disk is full."
@@ -46,24 +43,14 @@ class RunStatus(Progress):
 
     requeued: bool = False
     """Preempted, and its scheduler will bring it back."""
+    is_script: bool = False
+    parent: Parent | None = None
+    """Where a fork came from."""
 
-
-def find_run(reference: str) -> RunFolder:
-    """The run that a spec file, a folder or a URL stands for."""
-    if not is_url(reference) and Path(reference).is_file():
-        url, s3 = locate_run(Path(reference))
-        os.environ.update(s3.environment())  # For the processes that a command starts, too.
-        return RunFolder(open_storage(url))
-    return RunFolder(open_storage(reference))
-
-
-def find_submission(reference: str) -> Submission:
-    run = find_run(reference)
-    if submission := run.latest_submission():
-        return submission.unless_refused()
-    if Path(reference).is_file():
-        raise ConfigError(f"There is no run at {run.url} yet. Start it with: launcher submit {reference}")
-    raise ConfigError(f"{reference} is neither a spec file nor a run's folder. `launcher list` shows runs.")
+    @field_serializer("step", "samples")
+    def _unless_unknown(self, count: int) -> int | None:
+        """A script's steps are its own."""
+        return None if self.is_script else count
 
 
 def ask_scheduler(submission: Submission, handle: dict[str, Any]) -> JobState:
@@ -133,6 +120,8 @@ def brief_status(submission: Submission, scheduler: Scheduler | None = None) -> 
         url=submission.run.url,
         scheduler=submission.record.scheduler,
         submission=submission.number,
+        is_script=bool(submission.record.spec.get("script")),
+        parent=submission.record.parent,
         reason=job.reason,
         checkpoint_age=progress.checkpoint_time and max(0.0, time.time() - progress.checkpoint_time),
     )

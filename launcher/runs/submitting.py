@@ -2,21 +2,23 @@
 
 import contextlib
 import os
-import sys
+import shlex
 import time
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
-from launcher.freezing.freezer import freeze
+from launcher.freezing.freezer import Frozen, freeze
 from launcher.gpus import is_mig_slice, visible_gpus
+from launcher.runs import settings
 from launcher.runs.status import ask_scheduler
 from launcher.schedulers.base import Launch, Scheduler
 from launcher.spec.model import Spec
+from trainer.config import Config
 from trainer.errors import FatalError
 from trainer.run import admission, code
 from trainer.run.folder import RunFolder, Submission
 from trainer.run.liveness import presence_of, refuse_if_live, state_of_job
-from trainer.run.records import Failure, FrozenCode, Outcome, Submitted
+from trainer.run.records import Failure, Outcome, Parent, Submitted, Trial
 from trainer.storage import StorageError, check_storage, open_storage
 from trainer.storage.directory import volume
 
@@ -68,36 +70,51 @@ class Draft(NamedTuple):
     launch: Launch
 
 
-def draft(spec: Spec, workdir: Path, name: str, scheduler: Scheduler, *, attached: bool) -> Draft | None:
-    """None if the run has finished already."""
+def draft(
+    spec: Spec,
+    workdir: Path,
+    name: str,
+    scheduler: Scheduler,
+    *,
+    attached: bool,
+    frozen: Frozen | None = None,
+) -> Draft | None:
+    """None if the run has finished already. Without `frozen`, the code is frozen now."""
     run = RunFolder(open_storage(spec.run_url, spec.s3))
     check_storage(run.storage)
     previous = run.latest_submission()
     if previous:
         refuse_if_live(previous, ask_scheduler)
         for key in previous.damaged_records():
-            print(f"WARNING: {run.url}/{key} is damaged, and is passed over.", file=sys.stderr)
+            scheduler.tell_user(f"WARNING: {run.url}/{key} is damaged, and is passed over.")
     spec, warning = with_gpus(spec, scheduler)
     spec = _resolved(spec, run)
     if previous and admission.is_finished(previous, spec.config()):
         return None
     if warning:
-        print(f"\n{warning}\n", file=sys.stderr)
+        scheduler.tell_user(f"\n{warning}\n")
     record = admission.next_record(previous, spec, name, workdir)
     launch = Launch(spec, workdir, record.number, attached)
     scheduler.check(launch)
-    record = record.replace(code=_store_code(launch, scheduler, run, previous))
-    return Draft(run, previous, record, launch)
+    frozen = frozen or freeze(spec, workdir, nodes_see_workdir=scheduler.sees_workdir)
+    _store_code(frozen, scheduler, run, previous)
+    return Draft(run, previous, record.replace(code=frozen.code), launch)
 
 
 def submit(
     spec: Spec, workdir: Path, name: str, scheduler: Scheduler, *, attached: bool
 ) -> Submission | None:
     """Starts or resumes the run. None if it has finished already."""
-    if (drafted := draft(spec, workdir, name, scheduler, attached=attached)) is None:
-        return None
+    drafted = draft(spec, workdir, name, scheduler, attached=attached)
+    return drafted and start(drafted, scheduler)
+
+
+def start(
+    drafted: Draft, scheduler: Scheduler, *, parent: Parent | None = None, trial: Trial | None = None
+) -> Submission:
     run, previous, record, launch = drafted
-    submission = admission.admit(run, previous, record.replace(submitter=presence_of(os.getpid())))
+    record = record.replace(submitter=presence_of(os.getpid()), parent=parent or record.parent, trial=trial)
+    submission = admission.admit(run, previous, record)
     try:
         submission.set_handle(scheduler.submit(launch, submission))
     except BaseException as error:
@@ -108,16 +125,41 @@ def submit(
     return submission
 
 
-def _store_code(
-    launch: Launch, scheduler: Scheduler, run: RunFolder, previous: Submission | None
-) -> FrozenCode:
-    frozen = freeze(launch.spec, launch.workdir, nodes_see_workdir=scheduler.sees_workdir)
+def _store_code(frozen: Frozen, scheduler: Scheduler, run: RunFolder, previous: Submission | None) -> None:
     code.store(run.storage, frozen.archive)
     if frozen.note:
-        print(frozen.note, file=sys.stderr)
+        scheduler.tell_user(frozen.note)
     if previous and previous.record.code and previous.record.code.digest != frozen.code.digest:
-        print(f"The code has changed since submission {previous.number}. The run goes on with the new code.")
-    return frozen.code
+        news = f"The code has changed since submission {previous.number}. The run goes on with the new code."
+        scheduler.tell_user(news, warning=False)
+
+
+class Finished(NamedTuple):
+    """A run that a submit has found finished."""
+
+    submission: Submission
+    changed: dict[str, tuple[Any, Any]]
+    """The settings that the submit would have given other values."""
+
+    @classmethod
+    def of(cls, spec: Spec, workdir: Path) -> Self:
+        submission = RunFolder(open_storage(spec.run_url, spec.s3)).latest_submission()
+        assert submission
+        submission = submission.unless_refused()
+        return cls(submission, settings.changes(submission, spec, workdir))
+
+    def __str__(self) -> str:
+        url, is_task = self.submission.run.url, isinstance(self.submission.config, Config)
+        if not self.changed:
+            more = "A longer train.duration extends it, unless it stopped early."
+            return f"{url} has finished. {more if is_task else 'A new name runs it again.'}"
+        lines = [
+            f"{url} has finished with other settings, so nothing was started:",
+            f"{settings.in_words(self.changed)}.",
+            f"To start afresh, pass --set name=NEW, or first run: launcher delete {shlex.quote(url)}",
+            f"To go on from a checkpoint of it, run: launcher fork {shlex.quote(url)} --name NEW --set ...",
+        ]
+        return "\n".join(lines if is_task else lines[:-1])
 
 
 def cancel(submission: Submission, scheduler: Scheduler) -> None:
@@ -127,13 +169,13 @@ def cancel(submission: Submission, scheduler: Scheduler) -> None:
     except StorageError as error:
         if not volume.lacked_room(error):
             raise
-        print(f"{error}\nOnly its scheduler is told to stop the run.", file=sys.stderr)
+        scheduler.tell_user(f"{error}\nOnly its scheduler is told to stop the run.")
     try:
         _end_job(submission, scheduler)
     except FatalError as error:
         # Nodes obey the folder by themselves, and a cluster that is gone must not keep the run live for ever.
         patience = submission.config.recovery.grace_period
-        print(f"{error}\nIts job may be left over. Any nodes get {patience:g} s to save.", file=sys.stderr)
+        scheduler.tell_user(f"{error}\nIts job may be left over. Any nodes get {patience:g} s to save.")
         deadline = time.monotonic() + patience
         while time.monotonic() < deadline and not submission.outcome():
             time.sleep(0.2)

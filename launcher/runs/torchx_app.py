@@ -39,13 +39,15 @@ class _Submitter(TorchXScheduler):
 
 def app_for(path: Path, overrides: Sequence[str], options: Options) -> specs.AppDef:
     spec, workdir, name = load_spec(path, overrides), path.parent.resolve(), uuid.uuid4().hex
+    if spec.sweep:
+        raise ConfigError(
+            f"{path} is a sweep, which only `launcher submit` runs. For one run, set sweep=null."
+        )
     app = app_definition(spec, "DRAFT" if options.dry_run else name, options)
     if not options.dry_run:
         draft = submitting.draft(spec, workdir, "torchx", _Submitter(spec), attached=False)
         if draft is None:
-            print(
-                f"{spec.run_url} has finished. A longer train.duration extends it, unless it stopped early."
-            )
+            print(submitting.Finished.of(spec, workdir))
             sys.exit(0)
         draft.run.storage.write(draft_key(name), draft.record.encode())
         # local_cwd and slurm hand this process's environment on, and local_docker has `copy_env`.

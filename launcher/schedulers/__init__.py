@@ -20,6 +20,10 @@ _NOT_FOR_SUBMIT = {
 }
 
 
+def is_for_submit(name: str) -> bool:
+    return name not in _NOT_FOR_SUBMIT
+
+
 def find_scheduler(name: str) -> Scheduler:
     if reference := (BUILT_IN | _NOT_FOR_SUBMIT).get(name):
         module, _, kind = reference.partition(":")

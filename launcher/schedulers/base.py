@@ -3,8 +3,9 @@
 All else that a command needs comes from the run's folder.
 """
 
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -51,6 +52,21 @@ class Scheduler(ABC):
     """Whether submit waits by default, and signals to a waiting submit stop the run."""
     sees_workdir = False
     """Whether nodes find the spec's folder at its own path, so that data in it need not be frozen."""
+    sweep_slot = (0, 1)
+    """Which of how many runs at a time it submits. One that hands out GPUs itself takes its `share_of`."""
+    kept_notes: list[str] | None = None
+    """If it is a list, `tell_user` adds to it, and prints nothing."""
+
+    def tell_user(self, text: str, *, warning: bool = True) -> None:
+        if self.kept_notes is None:
+            print(text, file=sys.stderr if warning else sys.stdout)
+        else:
+            self.kept_notes.append(text.strip())
+
+    def share_of(self, gpus: Sequence[str]) -> list[str]:
+        index, count = self.sweep_slot
+        each = len(gpus) // count
+        return list(gpus[index * each : (index + 1) * each])
 
     def local_gpus(self) -> list[str] | None:
         """The GPUs that `gpus: auto` shares out among the nodes. None if they run on other machines."""

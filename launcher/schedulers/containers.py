@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from launcher.schedulers.base import Launch
 from launcher.spec.model import Spec
-from trainer.config.credentials import is_secret_variable
+from trainer.config.credentials import secrets_among
 from trainer.config.values import is_url
 from trainer.errors import ConfigError
 
@@ -48,10 +48,10 @@ def stem(name: str) -> str:
 def node_variables(spec: Spec, endpoint: str | None = None) -> tuple[dict[str, str], dict[str, str]]:
     """The plain and the secret ones. A container has no AWS files, so what they say is spelled out."""
     variables = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
-    variables |= _connection_variables(spec) | spec.env
+    variables |= _connection_variables(spec) | spec.env | spec.secrets()
     if endpoint := endpoint or spec.s3.endpoint:
         variables["AWS_ENDPOINT_URL_S3"] = endpoint
-    secret = {name: value for name, value in variables.items() if is_secret_variable(name, value)}
+    secret = secrets_among(variables)
     return {name: value for name, value in variables.items() if name not in secret}, secret
 
 

@@ -13,6 +13,7 @@ from launcher.spec.sections.docker import DockerSettings
 from launcher.spec.sections.kubernetes import KubernetesSettings
 from launcher.spec.sections.ray import RaySettings
 from launcher.spec.sections.slurm import SlurmSettings
+from launcher.spec.sections.sweep import Sweep
 from trainer.config.model import (
     S3,
     Checkpoint,
@@ -24,16 +25,21 @@ from trainer.config.model import (
     Train,
     Validation,
 )
+from trainer.config.reading.composing import compose
 from trainer.config.reading.reader import read_file
 from trainer.config.script import TASK_KEYS, Script, ScriptConfig
 from trainer.config.section import Inside, Section
-from trainer.config.values import Arguments, Location, RunName
+from trainer.config.values import Arguments, Location, RunName, is_url
+from trainer.run.folder import SWEEPS
 
 S = TypeVar("S", bound=Section)
 
 
 def _needs_task_or_script(schema: dict[str, Any]) -> None:
-    schema["anyOf"] = [{"required": ["task", "train"]}, {"required": ["script"]}]
+    """What a base or a sweep may supply is not required of the file itself."""
+    choices = (["name", "task", "train"], ["name", "script"], ["extends"], ["sweep"])
+    schema["anyOf"] = [{"required": keys} for keys in choices]
+    del schema["required"]
 
 
 class Spec(RunConfig):
@@ -54,6 +60,9 @@ class Spec(RunConfig):
     streaming: Streaming = Streaming()
 
     # A key added here also belongs in the trainer's LAUNCHER_KEYS. Then run `make reference`.
+    extends: str | tuple[str, ...] | None = None
+    """A base spec, or a list of them. Mappings merge, and the rest replaces. See [above](#base-specs)."""
+    sweep: Sweep | None = None
     image: str | None = None
     """The container image, for schedulers that run one."""
     code: Code = Code()
@@ -85,9 +94,22 @@ class Spec(RunConfig):
         return value
 
     def stored(self) -> dict[str, Any]:
-        return {
-            key: value for key, value in super().stored().items() if not (self.script and key in TASK_KEYS)
-        }
+        left_out = ("extends", "sweep", *(TASK_KEYS if self.script else ()))
+        return {key: value for key, value in super().stored().items() if key not in left_out}
+
+    def as_given(self) -> dict[str, Any]:
+        """The keys that were set, to be shown. Of a secret, it has only the name."""
+        given = self.model_dump(mode="json", exclude_unset=True, exclude={"sweep"})
+        if self.env:
+            given["env"] |= dict.fromkeys(self.secrets().keys() & self.env.keys(), "***")
+        if self.notify.webhook:
+            given["notify"] = {"webhook": "***"}
+        return given
+
+    def folders(self) -> list[str]:
+        """Those in a directory storage that the nodes write to, which a container must have mounted."""
+        shared = [f"{self.storage.rstrip('/')}/{SWEEPS}"] if self.sweep and self.sweep.halving else []
+        return [] if is_url(self.storage) else [self.run_url, *shared]
 
     def config(self) -> Config | ScriptConfig:
         """The part that a node reads."""
@@ -107,10 +129,13 @@ class Spec(RunConfig):
         return self.config().entry_file
 
 
-class _RunAddress(Section):
-    name: RunName
+class _StorageAddress(Section):
     storage: Location
     s3: S3 = S3()
+
+
+class _RunAddress(_StorageAddress):
+    name: RunName
 
 
 def load_spec(path: Path, overrides: Sequence[str] = ()) -> Spec:
@@ -122,3 +147,13 @@ def locate_run(path: Path, overrides: Sequence[str] = ()) -> tuple[str, S3]:
     """The run's URL and how to reach it. Reads no other key, so mistakes elsewhere never hide a run."""
     address = read_file(_RunAddress, path, overrides, partial=True)
     return RunConfig.model_construct(None, **dict(address)).run_url, address.s3
+
+
+def locate_storage(path: Path) -> tuple[str, S3]:
+    """Also for a base spec, which may have no name."""
+    address = read_file(_StorageAddress, path, partial=True)
+    return address.storage, address.s3
+
+
+def is_sweep(path: Path, overrides: Sequence[str] = ()) -> bool:
+    return compose(Spec, path, overrides).is_sweep

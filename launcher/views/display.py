@@ -7,6 +7,7 @@ from datetime import datetime
 
 from launcher.runs.status import RunStatus
 from trainer.run.journal import Row
+from trainer.run.records import Profile
 
 _NEXT_LINE = "\n" + " " * 11
 
@@ -24,6 +25,7 @@ def describe(status: RunStatus) -> str:
     facts = {
         "run": status.url,
         "state": f"{status.state}{f' ({note})' if note else ''} on {status.scheduler}",
+        "forked": status.parent and f"from {status.parent.url} at step {status.parent.step}",
         "resume": status.refusal and "refused, which left the run as it was",
         "stale": staleness(status),
         "reason": status.reason,
@@ -44,6 +46,8 @@ def describe(status: RunStatus) -> str:
 
 
 def steps(status: RunStatus) -> str:
+    if status.is_script:
+        return ""
     count = f"{status.step}/{status.total_steps}" if status.total_steps else str(status.step)
     return f"{count} (stale)" if status.stale else count
 
@@ -85,6 +89,26 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     padded = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in cells)
     return printable("\n".join(line.rstrip() for line in padded))
+
+
+def shortened(text: str, width: int) -> str:
+    return text if len(text) <= width else f"{text[: width - 3]}..."
+
+
+def operators(profile: Profile, most: int) -> str:
+    """By their own time, on the device if there is one."""
+    on_device = any(one.device_seconds for one in profile.operators)
+    rows = [
+        (
+            shortened(one.name, 60),
+            f"{one.calls / profile.steps:.4g}",
+            f"{1000 * one.cpu_seconds / profile.steps:.3f}",
+            *[f"{1000 * one.device_seconds / profile.steps:.3f}"] * on_device,
+            f"{(one.device_seconds if on_device else one.cpu_seconds) / profile.seconds:.1%}",
+        )
+        for one in profile.operators[:most]
+    ]
+    return table(("OPERATOR", "CALLS/STEP", "CPU MS/STEP", *["GPU MS/STEP"] * on_device, "OF THE TIME"), rows)
 
 
 def printable(text: str) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import math
 import os
 import signal
@@ -25,7 +26,7 @@ Show = Callable[[RunStatus | None, list[str]], None]
 """Takes the status, if the storage answered, and new lines of output."""
 
 
-def follow(submission: Submission, scheduler: Scheduler, logs: Follower, show: Show) -> RunStatus:
+def follow(submission: Submission, scheduler: Scheduler, logs: Follower | None, show: Show) -> RunStatus:
     """Outlasts an outage of the storage, as the run itself does."""
     handle, reason = submission.handle(), None
     remote = is_url(submission.run.url) or not scheduler.foreground
@@ -34,7 +35,7 @@ def follow(submission: Submission, scheduler: Scheduler, logs: Follower, show: S
         handle_is_alive = _is_alive(submission, scheduler, handle)
         try:
             status = brief_status(submission, scheduler)
-            for rows in logs.batches_by_time():
+            for rows in logs.batches_by_time() if logs else ():
                 show(status, [display.log_line(row) for row in rows])
             handle = submission.handle() or handle
             news = list(scheduler.replace_bad_nodes(submission, handle)) if handle and status.is_live else []
@@ -154,22 +155,24 @@ def _progress_bar() -> Iterator[Show]:
 @contextlib.contextmanager
 def _signals_stop_the_run(submission: Submission, scheduler: Scheduler) -> Iterator[Callable[[], None]]:
     handle = retry_for(submission.handle, 10.0) or {}
+    preempt = functools.partial(scheduler.preempt, submission, handle)
+    with signals_stop(functools.partial(scheduler.cancel, submission, handle), preempt):
+        yield preempt
 
-    def cancel(*_: object) -> None:
+
+@contextlib.contextmanager
+def signals_stop(cancel: Callable[[], None], preempt: Callable[[], None]) -> Iterator[None]:
+    def on_interrupt(*_: object) -> None:
         # A second Ctrl-C ends this process, and the run's processes end with it.
         signal.signal(signal.SIGINT, signal.default_int_handler)
         _tell(b"\nSaving and stopping. Press Ctrl-C again to stop without saving.\n")
-        scheduler.cancel(submission, handle)
+        cancel()
 
-    def preempt(*_: object) -> None:
-        scheduler.preempt(submission, handle)
-
-    handlers = {signal.SIGINT: cancel, signal.SIGTERM: preempt, signal.SIGUSR1: preempt}
-    if not _ignores_hangup():
-        handlers[signal.SIGHUP] = preempt
+    others = [signal.SIGTERM, signal.SIGUSR1, *([] if _ignores_hangup() else [signal.SIGHUP])]
+    handlers = {signal.SIGINT: on_interrupt} | dict.fromkeys(others, lambda *_: preempt())
     earlier = {number: signal.signal(number, handler) for number, handler in handlers.items()}
     try:
-        yield preempt
+        yield
     finally:
         for number, handler in earlier.items():
             signal.signal(number, handler)

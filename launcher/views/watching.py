@@ -88,8 +88,12 @@ def screen(
 
 
 def _summary(status: RunStatus) -> str:
-    state = f"{status.state}  step {display.steps(status)}  {status.storage_error or ''}".rstrip()
+    state = "  ".join(filter(None, [status.state, _step(status), status.storage_error]))
     return "  ".join([state, *_set_aside(status, most=len(status.bad_nodes))])
+
+
+def _step(status: RunStatus) -> str:
+    return "" if status.is_script else f"step {display.steps(status)}"
 
 
 def _set_aside(status: RunStatus, most: int) -> list[str]:
@@ -175,7 +179,7 @@ def _progress(status: RunStatus) -> Table:
     row.add_column(ratio=1)
     row.add_column(no_wrap=True)
     bar = ProgressBar(status.total_steps or 1, status.step, complete_style="blue", finished_style="green")
-    row.add_row(bar, Text(f"step {display.steps(status)}  {display.speed(status)}".rstrip()))
+    row.add_row(bar, Text(f"{_step(status)}  {display.speed(status)}".rstrip()))
     return row
 
 

@@ -3,8 +3,13 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from urllib.parse import quote, unquote
+
+HIDDEN_VARIABLE = "LAUNCHER_HIDDEN"
+"""Names further variables that are secrets, with spaces between them."""
+WEBHOOK_VARIABLE = "LAUNCHER_WEBHOOK"
+"""How `notify.webhook` reaches the nodes."""
 
 _SHORTEST_SECRET = 4
 _SHORTEST_INSIDE_WORDS = 6
@@ -35,7 +40,14 @@ def is_secret_variable(name: str, value: str = "") -> bool:
     if words.endswith("token"):
         return not _VOCABULARY_TOKEN.search(words) or has_credentials(value)
     named = _SECRET_WORD.search(words) or re.search(r"(^|_)(key|key_id|pass|auth)$|_pwd$|secret", words)
-    return bool(named) or has_credentials(value)
+    return bool(named or re.search(r"webhook$|hook_url$", words)) or has_credentials(value)
+
+
+def secrets_among(variables: Mapping[str, str]) -> dict[str, str]:
+    hidden = variables.get(HIDDEN_VARIABLE, "").split()
+    return {
+        name: value for name, value in variables.items() if name in hidden or is_secret_variable(name, value)
+    }
 
 
 def is_secret_argument(name: str, value: object) -> bool:
@@ -60,8 +72,7 @@ def secret_masker() -> Callable[[str], str]:
     """Hides the secrets that are in the environment now, also in a text that holds only a line of one."""
     forms = {
         form
-        for name, value in os.environ.items()
-        if is_secret_variable(name, value)
+        for name, value in secrets_among(os.environ).items()
         for part in _telling_parts(name, value.strip())
         for form in _printed_forms(part)
     }

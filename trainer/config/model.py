@@ -16,10 +16,10 @@ from pydantic import (
     field_validator,
 )
 
-from trainer.config.credentials import is_secret_variable
+from trainer.config.credentials import WEBHOOK_VARIABLE, secrets_among
 from trainer.config.section import Inside
 from trainer.config.section import Section as Section
-from trainer.config.tasks import check_task_name, split_task
+from trainer.config.tasks import RECIPES, check_task_name, split_task
 from trainer.config.units import (
     Bytes,
     Duration,
@@ -32,7 +32,7 @@ from trainer.config.units import (
     Seconds,
     Warmup,
 )
-from trainer.config.values import Arguments, Endpoint, Location, RunName, Variables
+from trainer.config.values import Arguments, Endpoint, Location, RunName, Variables, Webhook
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 _Text = Annotated[str, Field(min_length=1)]
@@ -180,6 +180,8 @@ class Schedule(Section):
     """For `polynomial`."""
     decay: Length | None = None
     """For `wsd`: how long the rate falls at the run's end. Default: 10%."""
+    scale: PositiveFloat = 1.0
+    """Multiplies every rate, also those of a task's own optimizer and scheduler."""
 
     @field_validator("decay")
     @classmethod
@@ -399,6 +401,13 @@ class Metrics(Section):
     """Of the forward and backward pass. Default: what torch's FLOP counter finds."""
 
 
+class Notify(Section):
+    """Where to [post](monitoring.md#notifications) when the run ends, fails or sets a node aside."""
+
+    webhook: Webhook | None = Field(default=None, repr=False)
+    """A URL that takes Slack's format, such as `${env:HOOK_URL}`. It is a secret. Empty turns it off."""
+
+
 class RunConfig(Section):
     """The keys of any run. One that trains a task has a `Config`, and one with a script a `ScriptConfig`."""
 
@@ -412,18 +421,20 @@ class RunConfig(Section):
     resources: Resources = Resources()
     recovery: Recovery = Recovery()
     metrics: Metrics = Metrics()
+    notify: Notify = Notify()
 
     @property
     def run_url(self) -> str:
         return f"{self.storage.rstrip('/')}/{self.name}"
 
     def secrets(self) -> dict[str, str]:
-        """The entries of `env` that `stored` leaves out, for a scheduler to pass another way."""
-        return {name: value for name, value in self.env.items() if is_secret_variable(name, value)}
+        """What `stored` leaves out, as variables for a scheduler to pass another way."""
+        webhook = {WEBHOOK_VARIABLE: self.notify.webhook} if self.notify.webhook else {}
+        return secrets_among(self.env) | webhook
 
     def stored(self) -> dict[str, Any]:
         """Everything but the secrets, as JSON data that `model_validate` takes back."""
-        return self.model_dump(mode="json", exclude={"env": set(self.secrets())})
+        return self.model_dump(mode="json", exclude={"env": set(self.secrets()), "notify": True})
 
 
 class Config(RunConfig):
@@ -446,6 +457,10 @@ class Config(RunConfig):
     @property
     def initial_weights(self) -> str | None:
         return self.train.init_from
+
+    @property
+    def entry_module(self) -> str | None:
+        return None if self.entry_file or self.task in RECIPES else split_task(self.task)[0]
 
     def with_entry(self, file: Path) -> Self:
         return self.model_copy(update={"task": f"{file}:{split_task(self.task)[1]}"})

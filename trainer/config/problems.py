@@ -35,7 +35,7 @@ _OTHER_NAMES = {
     "environment": "env",
 }
 """What other trainers call our keys."""
-_MAY_HOLD_SECRETS = {"env", "args", "storage", "s3", "setup", "script"}
+_MAY_HOLD_SECRETS = {"env", "args", "storage", "s3", "setup", "script", "notify"}
 
 
 @dataclass(frozen=True)

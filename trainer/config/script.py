@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator
 
 from trainer.config.credentials import is_secret_argument
 from trainer.config.model import Config, RunConfig
+from trainer.config.tasks import is_dotted_name
 
 TASK_KEYS = tuple(key for key in Config.model_fields if key not in RunConfig.model_fields)
 """Top-level keys that mean nothing to a script."""
@@ -25,8 +26,12 @@ def script_words(script: Any) -> Any:
 
 
 def _check_script(words: tuple[str, ...]) -> tuple[str, ...]:
-    if not words or not words[0].endswith(".py") or any("\0" in word for word in words):
-        raise ValueError("must be a .py file and its arguments, without `python` or `torchrun` before it")
+    is_module = words[:1] == ("-m",) and words[1:] and is_dotted_name(words[1])
+    if not (is_module or (words and words[0].endswith(".py"))) or any("\0" in word for word in words):
+        raise ValueError(
+            "must be a .py file and its arguments, without `python` or `torchrun` before it; "
+            "for a module, write -m package.train"
+        )
     for word, following in itertools.pairwise([*words[1:], ""]):
         name, equals, value = word.partition("=")
         if not equals:
@@ -50,12 +55,20 @@ class ScriptConfig(RunConfig):
     """Checked when the spec is read. On a node it may name the target of a link, whatever that is called."""
 
     @property
-    def entry_file(self) -> Path:
-        return Path(self.script[0])
+    def entry_file(self) -> Path | None:
+        return None if self.entry_module else Path(self.script[0])
+
+    @property
+    def entry_module(self) -> str | None:
+        return self.script[1] if self.script[0] == "-m" else None
 
     @property
     def initial_weights(self) -> None:
         """A script loads its own."""
+
+    def command(self, python: str) -> list[str]:
+        """Without -P, a module would be looked for in the working directory before the frozen code."""
+        return [python, "-uP" if self.entry_module else "-u", *self.script]
 
     def with_entry(self, file: Path) -> Self:
         return self.model_copy(update={"script": (str(file), *self.script[1:])})

@@ -30,6 +30,8 @@ class Section(BaseModel):
 
     shorthand: ClassVar[str | None] = None
     """The key that a bare word stands for, as in `optimizer: adamw`."""
+    path_keys: ClassVar[tuple[str, ...]] = ()
+    """Keys with paths relative to the spec. One that a base in another folder gives is made absolute."""
 
     @classmethod
     def for_keys(cls, keys: Collection[str]) -> type[Self]:
@@ -82,6 +84,14 @@ def expected_at(annotation: Any, keys: Sequence[str | int]) -> Any:
         else:
             return Any
     return expected
+
+
+def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """By dotted keys. A list stays one value."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
 
 
 def is_heading(field: FieldInfo) -> bool:

@@ -68,6 +68,12 @@ def _check_endpoint(endpoint: str) -> str:
     return endpoint
 
 
+def _check_webhook(webhook: str) -> str:
+    if not re.fullmatch(r"https?://[!-~]+", webhook := webhook.strip()) and webhook:
+        raise ValueError("must be an http:// or https:// URL; write ${env:NAME} to take it from a variable")
+    return webhook
+
+
 def _check_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
     """Arguments reach the workers as JSON, so they take that form here and mean the same on a resume."""
     causes: dict[Keys, str] = {}
@@ -119,5 +125,6 @@ RunName = Annotated[str, AfterValidator(_check_name)]
 Location = Annotated[str, AfterValidator(check_location)]
 """A path or an `s3://` URL."""
 Endpoint = Annotated[str, AfterValidator(_check_endpoint)]
+Webhook = Annotated[str, AfterValidator(_check_webhook)]
 Arguments = Annotated[dict[str, Any], AfterValidator(_check_arguments)]
 Variables = Annotated[dict[str, str], BeforeValidator(_variables_as_text)]

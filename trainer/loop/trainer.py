@@ -22,6 +22,7 @@ from trainer.errors import (
     StateDiscarded,
 )
 from trainer.loop.balancer import Balancer
+from trainer.loop.halving import Halver
 from trainer.loop.saving import Saving
 from trainer.loop.sync import Synchronizer
 from trainer.loop.voting import Voter
@@ -112,6 +113,7 @@ class Trainer:
             self.reporter,
             destination.catalog,
         )
+        self._halver = Halver(submission, workload, status, self.events)
         self._group = Group()
         self._short_of_nodes_since: float | None = None
 
@@ -222,6 +224,7 @@ class Trainer:
     def _step(self, group: Group) -> Votes:
         step, saver = self.state.step + 1, self._saver
         audited = is_audited(self.workload, step, before_a_save=saver.owed and not saver.in_flight)
+        self.reporter.profiler.stepping(step)
         try:
             result = self._stepper.step(lambda: self.voter.cast(step), audited=audited)
         except Exception as error:
@@ -236,6 +239,9 @@ class Trainer:
         self.reporter.observe(int(result.votes.unwritten_rows))
         self.reporter.stepped(result)
         self._balancer.stepped(result)
+        if self.reporter.profiler.stepped():
+            self._status.expect(self.workload.config.recovery.slow_timeout)
+            self.reporter.profiler.finish()
         if self.reporter.progress.needs_flops_of(result.plan.source):
             self._count_flops(result.plan)
         # The group may break in any of these, and the step is done.
@@ -306,9 +312,12 @@ class Trainer:
             # An audit would catch a spoiled replica at the next step, and keep the scores that it gave.
             if self.workload.config.recovery.audit_every and self._group.size > 1:
                 self._synchronizer.verified_state(self._group)
+            # Before the scores enter the state, since the group may break here.
+            is_halved = self._halver.stops(self._group, step, validated.scores)
             board.add_scores(step, validated.scores, settings.best)
             if settings.early_stop and self.workload.earliest_stop <= step < self.workload.total_steps:
                 board.stopped_early = board.validations_without_gain >= settings.early_stop.patience
+            board.stopped_early |= is_halved
             self._status.expect(self.workload.config.recovery.slow_timeout)
             self.state.after_validation(validated.scores)
             self.reporter.validated(validated)

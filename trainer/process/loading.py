@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from trainer.config import Config
-from trainer.config.tasks import RECIPES
+from trainer.config.tasks import RECIPES, relative_import_depth, top_package_of
 from trainer.errors import ConfigError
 from trainer.process import seeds
 from trainer.process.shadowing import OUR_PACKAGES, holds_module, restore_user_paths
@@ -45,6 +45,8 @@ def import_object(reference: str) -> Any:
     for folder in folders:
         if str(folder) not in sys.path:
             sys.path.insert(0, str(folder))
+    if path and (package := top_package_of(path)) and str(package.parent) not in sys.path:
+        sys.path.append(str(package.parent))  # Last, so that it hides nothing.
     try:
         module = _import_file(path) if path else importlib.import_module(place)
     except (ImportError, AttributeError) as error:
@@ -58,17 +60,31 @@ def import_object(reference: str) -> Any:
 def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise ConfigError(f"{path} does not exist.")
-    # Under its own name where that is free, so that a sibling's `import task` gets the same module.
-    name = path.stem
+    # Only where it must, since importing a package runs its `__init__.py`.
+    if relative_import_depth(path) and (package := top_package_of(path)):
+        inner = [part for part in path.relative_to(package).with_suffix("").parts if part != "__init__"]
+        return importlib.import_module(".".join([_import_package(package).__name__, *inner]))
+    return _import_as(path.stem, path)
+
+
+def _import_package(folder: Path) -> ModuleType:
+    return _import_as(folder.name.replace(".", "_"), folder / "__init__.py", folder)
+
+
+def _import_as(name: str, path: Path, package: Path | None = None) -> ModuleType:
+    """Under its own name where that is free, so that a sibling's `import task` gets the same module."""
     while name in sys.modules or name in OUR_PACKAGES:
         if getattr(sys.modules.get(name), "__file__", None) == str(path):
             return sys.modules[name]
         name = f"user_{name}"
-    spec = importlib.util.spec_from_file_location(name, path)
+    spec = importlib.util.spec_from_file_location(
+        name, path, submodule_search_locations=[str(package)] if package else None
+    )
     assert spec and spec.loader
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
     try:
-        spec.loader.exec_module(module)
+        if path.is_file():  # A package may have no `__init__.py`.
+            spec.loader.exec_module(module)
     except BaseException:
         del sys.modules[name]
         raise

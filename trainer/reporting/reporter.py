@@ -15,6 +15,7 @@ from trainer.reporting.history import History, training_row, validation_row
 from trainer.reporting.metrics.readings import Readings
 from trainer.reporting.outcome import write_outcome
 from trainer.reporting.previews import publish_previews
+from trainer.reporting.profiling import Profiler
 from trainer.reporting.progress import ProgressTracker
 from trainer.reporting.timing.meter import Meter
 from trainer.run.folder import Submission
@@ -54,6 +55,7 @@ class Reporter:
         self.progress = ProgressTracker(workload, state, saver, self.meter)
         self._readings = Readings(workload, state, counters, self.progress.now)
         self.sinks = Sinks(submission, events)
+        self.profiler = Profiler(submission, publisher, workload.runtime.device)
 
     def attach(self, group: Group, unwritten: Sequence[Row]) -> None:
         self._group = group
@@ -77,6 +79,7 @@ class Reporter:
             self.sinks.stop(patience=0)
 
     def detach(self) -> None:
+        self.profiler.finish()
         self._readings.stop()
         self._publisher.withdraw(self._progress_key)
 
@@ -122,6 +125,7 @@ class Reporter:
         patience = self._workload.config.checkpoint.max_age
         if not self._writes or retry_for(self._submission.outcome, patience):
             return
+        self.profiler.finish()
         if state == "preempted":
             self.progress.activity = "preempted"
         progress = self.progress.now()
@@ -144,7 +148,10 @@ class Reporter:
     def _publish_progress(self) -> None:
         """On a timer, so that a long step or validation is not taken for a dead run."""
         self._publisher.keep_publishing(
-            self._progress_key, lambda: self.progress.now().encode(), until=self._group.broken
+            self._progress_key,
+            lambda: self.progress.now().encode(),
+            until=self._group.broken,
+            done=self.profiler.look_for_request,
         )
 
     def _flush_progress(self) -> None:

@@ -1,12 +1,12 @@
 """Decides what a new submission of a run would be, before anything is written."""
 
 import os
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from trainer.config import Config
 from trainer.config.model import RunConfig
 from trainer.errors import ConfigError
-from trainer.run.catalog import Catalog
+from trainer.run.catalog import Catalog, Manifest
 from trainer.run.folder import RunFolder, Submission
 from trainer.run.identity import accept_changes, settle_micro_batch, spec_identity
 from trainer.run.records import Failure, Outcome, Submitted
@@ -25,9 +25,11 @@ AUTO_ON_A_CLUSTER = (
 
 def resolve(config: C, run: RunFolder | None, most_workers: int) -> C:
     """Fixes the micro-batch size, and refuses what contradicts the run's checkpoints."""
-    saved: dict[str, Any] | None = None
-    if run and (manifest := Catalog(run.storage).newest()):
-        saved = manifest.identity
+    return resolve_against(config, Catalog(run.storage).newest() if run else None, most_workers)
+
+
+def resolve_against(config: C, checkpoint: Manifest | None, most_workers: int) -> C:
+    saved = checkpoint.identity if checkpoint else None
     if not isinstance(config, Config):
         if saved:
             raise ConfigError(
@@ -88,6 +90,8 @@ def next_record(
         workdir=os.fspath(workdir),
         version=own_version(),
         inode=volume.inode(config.run_url),
+        secret_names=tuple(config.secrets()),
+        parent=previous and previous.record.parent,
     )
 
 

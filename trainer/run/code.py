@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import io
+import os
 import zlib
 from collections.abc import Container
 from pathlib import Path
@@ -14,6 +15,11 @@ from trainer.storage import MissingObject, Storage
 
 PATH_VARIABLE = "LAUNCHER_CODE_PATH"
 """The folders of the unpacked copy that imports come from. The first stands for the spec's folder."""
+
+
+def script_import_path() -> str:
+    listed = (os.environ.get(name) for name in (PATH_VARIABLE, "LAUNCHER_USER_PATH", "PYTHONPATH"))
+    return os.pathsep.join(filter(None, listed))
 
 
 def digest_of(archive: bytes) -> str:

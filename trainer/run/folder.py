@@ -6,8 +6,9 @@ import json
 import socket
 import uuid
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from trainer import webhook
 from trainer.config import Config
 from trainer.config.script import ScriptConfig, stored_config
 from trainer.config.values import is_url
@@ -18,6 +19,7 @@ from trainer.run.records import (
     Claim,
     Failure,
     Outcome,
+    ProfileRequest,
     Progress,
     Record,
     Requests,
@@ -32,7 +34,10 @@ from trainer.storage.retry import retry_for
 R = TypeVar("R", bound=Record)
 C = TypeVar("C", bound=Claim)
 
-_DISPENSABLE = (Progress, Requests, Failure, BadNode)
+SWEEPS = ".sweeps"
+"""A folder beside the runs, with one for each sweep. No run's name starts with a dot."""
+
+_DISPENSABLE = (Progress, Requests, Failure, BadNode, ProfileRequest)
 """A run can do without one of these, so a damaged one counts as absent."""
 
 
@@ -130,12 +135,15 @@ class Submission:
         return outcome
 
     def end(self, outcome: Outcome) -> None:
+        """Of the processes that see the end, the one whose outcome stands tells the webhook."""
         try:
-            self.storage.create("outcome.json", outcome.encode())
+            stands = self.storage.create("outcome.json", outcome.encode())
         except StorageError as error:
             if volume.lacked_room(error):
                 self._mark("disk-full")
             raise
+        if stands:
+            webhook.post(self.run.url, outcome.state, outcome.summary())()
 
     def ended_on_a_full_disk(self) -> bool:
         return _exists(self.storage, "disk-full")
@@ -168,6 +176,16 @@ class Submission:
                 self.storage.write("requests.json", self.requests().encode())
         if nodes:
             self.storage.write("requests.json", self.requests().replace(nodes=nodes).encode())
+
+    def profile_request(self) -> ProfileRequest | None:
+        return read_record(self.storage, "profile.json", ProfileRequest)
+
+    def request_profile(self, request: ProfileRequest | None) -> None:
+        """None takes the request back."""
+        if request:
+            self.storage.write("profile.json", request.encode())
+        else:
+            self.storage.delete(["profile.json"])
 
     def _mark(self, key: str) -> None:
         """An empty file still fits on a full disk."""
@@ -322,6 +340,15 @@ def open_submission(run_url: str, number: int, patience: float = 60.0) -> Submis
         f"{run_url} has no submission {number}, as seen from {socket.gethostname()}. "
         "Is the storage the same on every node?"
     )
+
+
+class ProfileKeys(NamedTuple):
+    trace: str
+    summary: str
+
+
+def profile_keys(request: ProfileRequest) -> ProfileKeys:
+    return ProfileKeys(f"profiles/{request.id}/trace.json.gz", f"profiles/{request.id}/summary.json")
 
 
 def _exists(storage: Storage, key: str) -> bool:

@@ -11,6 +11,9 @@ from trainer.errors import Fault
 FORMAT = 1
 """The version of the run folder and of its checkpoints."""
 
+INHERITED = 0
+"""The generation of the checkpoints and history that a fork has from its parent. Groups count from 1."""
+
 State = Literal["pending", "running", "succeeded", "failed", "cancelled", "preempted"]
 Activity = Literal["training", "waiting for nodes", "stopping", "preempted"]
 Scores = dict[str, float | None]
@@ -46,6 +49,32 @@ class FrozenCode(Record):
     """The spec's folder."""
     entry: str | None = None
     """The task's file, or the script."""
+    import_roots: tuple[str, ...] = ()
+    """Folders of the project around the spec, whose packages are imported from the archive."""
+
+
+class Parent(Record):
+    """Where a fork came from."""
+
+    url: str
+    step: int
+    changed: tuple[str, ...] = ()
+    """The keys to which the fork gave other values."""
+
+
+class Halving(Record):
+    metric: str
+    mode: Literal["max", "min"]
+    after: int
+    factor: int
+
+
+class Trial(Record):
+    """A run's part in a sweep."""
+
+    sweep: str
+    settings: dict[str, Any]
+    halving: Halving | None = None
 
 
 class Submitted(Versioned):
@@ -64,6 +93,10 @@ class Submitted(Versioned):
     """Of the run's folder, which tells it from a copy where its first path cannot be seen."""
     submitter: dict[str, Any] | None = None
     """The process that is to write the handle."""
+    secret_names: tuple[str, ...] = ()
+    """Of the variables that `spec` leaves out."""
+    parent: Parent | None = None
+    trial: Trial | None = None
     time: float = Field(default_factory=time.time)
 
 
@@ -200,6 +233,41 @@ class Outcome(Record):
     error: Failure | None = None
     progress: Progress | None = None
     time: float = Field(default_factory=time.time)
+
+    def summary(self) -> str:
+        """What follows the run's name in a sentence."""
+        progress = self.progress or Progress()
+        state = "stopped early" if progress.stopped_early and self.state == "succeeded" else self.state
+        step = f" at step {progress.step} of {progress.total_steps}" if progress.total_steps else ""
+        scores = ", ".join(
+            f"{name} {value:.4g}" for name, value in progress.validation.items() if value is not None
+        )
+        detail = self.error or scores
+        return f"{state}{step}: {detail}" if detail else f"{state}{step}"
+
+
+class ProfileRequest(Record):
+    steps: int
+    id: str = Field(pattern=r"^[\w-]+$")
+    """The name of the answer's folder."""
+
+
+class Operator(Record):
+    name: str
+    calls: int
+    cpu_seconds: float
+    device_seconds: float
+    """Neither counts the operators that it calls."""
+
+
+class Profile(Record):
+    """What rank 0 did in a few steps."""
+
+    first_step: int = 0
+    steps: int = 0
+    seconds: float = 0.0
+    operators: tuple[Operator, ...] = ()
+    error: str | None = None
 
 
 class Requests(Record):

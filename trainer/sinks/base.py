@@ -1,8 +1,9 @@
 """What a sink is, and the numbers that a history row has for one."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
+from trainer.run.folder import Submission
 from trainer.run.journal import Row
 
 _SINGLE = (
@@ -22,6 +23,11 @@ class Sink(Protocol):
         """Takes the rows in order, each once. The first call has the whole history so far."""
 
     def close(self) -> None: ...
+
+
+def settings_of(submission: Submission) -> dict[str, Any]:
+    """Without `env`, which may hold a secret that does not look like one."""
+    return {key: value for key, value in submission.record.spec.items() if key != "env"}
 
 
 def position(row: Row) -> tuple[int, str]:

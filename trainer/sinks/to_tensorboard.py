@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import math
 import time
 import uuid
@@ -10,12 +11,14 @@ from pathlib import Path
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.hparams import metadata, plugin_data_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from trainer.config.section import flattened
 from trainer.config.values import is_url
 from trainer.run.folder import Submission
 from trainer.run.journal import Row
-from trainer.sinks.base import scalars
+from trainer.sinks.base import scalars, settings_of
 
 UPLOAD_SECONDS = 30.0
 """An object store cannot append, so there the whole file is written again this often."""
@@ -32,6 +35,7 @@ class TensorBoardSink:
         self._add(Event(wall_time=time.time(), file_version="brain.Event:2"))
         # Makes a TensorBoard that is open forget what it has read from the replaced file.
         self._add(Event(wall_time=time.time(), step=0, session_log=SessionLog(status=SessionLog.START)))
+        self._add(Event(wall_time=time.time(), summary=_hyperparameters(submission)))
 
     def write(self, rows: Sequence[Row]) -> None:
         for row in rows:
@@ -63,3 +67,23 @@ class TensorBoardSink:
         self._stored, self._stored_at = len(content), time.monotonic()
         self._storage.delete(self._replaced)
         self._replaced = []
+
+
+def _hyperparameters(submission: Submission) -> Summary:
+    """For the HParams tab. TensorBoard's own helper for this needs TensorFlow."""
+    start = plugin_data_pb2.SessionStartInfo(group_name=submission.run.name)
+    for key, value in flattened(settings_of(submission)).items():
+        if isinstance(value, bool):
+            start.hparams[key].bool_value = value
+        elif isinstance(value, int | float):
+            start.hparams[key].number_value = value
+        elif value not in (None, []):
+            start.hparams[key].string_value = value if isinstance(value, str) else json.dumps(value)
+    described = metadata.create_summary_metadata(plugin_data_pb2.HParamsPluginData(session_start_info=start))
+    return Summary(
+        value=[
+            Summary.Value(
+                tag=metadata.SESSION_START_INFO_TAG, metadata=described, tensor=metadata.NULL_TENSOR
+            )
+        ]
+    )

@@ -17,7 +17,7 @@ from trainer.config.values import is_url
 from trainer.run.folder import Submission, read_record
 from trainer.run.journal import Row
 from trainer.run.records import Record
-from trainer.sinks.base import position, scalars
+from trainer.sinks.base import position, scalars, settings_of
 
 _KEY = "wandb.json"
 
@@ -49,7 +49,8 @@ class WandbSink:
             name=config.name,
             project=settings.project,
             entity=settings.entity,
-            config={key: value for key, value in submission.record.spec.items() if key != "env"},
+            config=settings_of(submission),
+            group=trial.sweep if (trial := submission.record.trial) else None,
             dir=str(home),
             # What it would gather by itself describes this helper process, not the training.
             settings=wandb.Settings(console="off", quiet=True, x_disable_stats=True, x_disable_meta=True),

@@ -52,7 +52,7 @@ def run_standalone(
     config: Config, make_task: Callable[[Config], Task] = build_task, callers_task: Task | None = None
 ) -> Outcome:
     """Submits the run and trains it. If it has finished already, `callers_task` gets its last state."""
-    os.environ.update(config.env)
+    os.environ.update(config.env | config.secrets())
     config = _with_gpus(config)
     run = RunFolder(open_storage(config.run_url, config.s3))
     with engine_group(config) as (group, runtime):

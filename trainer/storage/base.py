@@ -85,6 +85,11 @@ class Storage(ABC):
     def clear_unfinished(self, prefix: str, abandoned: Callable[[str], bool]) -> None:
         """Frees what interrupted writes left below a folder, for the keys that `abandoned` accepts."""
 
+    def delete_all(self) -> None:
+        """Removes everything below the root, and the root itself where that is a thing."""
+        self.clear_unfinished("", lambda _: True)
+        self.delete(entry.key for entry in self.list())
+
     def remedy_for_overwriting(self) -> str:
         """What to tell a user whose store lets `create` replace an object."""
         return "use a file system that has hard links, or s3://"

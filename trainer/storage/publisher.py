@@ -36,9 +36,15 @@ class Publisher:
         """`content` is called from another thread, just before the write; `done` just after it."""
         self._lane_of(key).put(key, _Entry(content, done))
 
-    def keep_publishing(self, key: str, content: Callable[[], bytes], until: threading.Event) -> None:
+    def keep_publishing(
+        self,
+        key: str,
+        content: Callable[[], bytes],
+        until: threading.Event,
+        done: Callable[[], None] | None = None,
+    ) -> None:
         """Again and again, unless the key is withdrawn or published anew."""
-        self._lane_of(key).put(key, _Entry(content, until=until))
+        self._lane_of(key).put(key, _Entry(content, done, until))
 
     def withdraw(self, key: str) -> None:
         if lane := self._lanes.get(key.partition("/")[0]):

@@ -198,6 +198,10 @@ class TrainState:
             absent = []
         return absent + ["the scheduler"] * bool(self.updaters[0].scheduler and not saved.get("scheduler"))
 
+    def has_new_rate_outranked_by(self, saved: Mapping[str, Any]) -> bool:
+        pairs = zip(self.updaters, [saved, *saved.get("other_optimizers", ())], strict=False)
+        return any(updater.has_new_rate_outranked_by(one) for updater, one in pairs)
+
     def _optimized(self) -> set[Tensor]:
         optimized = {parameter for phase in self.phases for parameter in phase.parameters()}
         if not optimized <= self._names.keys():

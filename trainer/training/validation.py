@@ -51,7 +51,7 @@ def validate(workload: Workload, state: TrainState, group: Group, status: Worker
     buffers = Buffers(nn.ModuleList(state.attributes.modules().values()), group)
     with contextlib.ExitStack() as unless_done:
         unless_done.callback(buffers.assign, buffers.copies())
-        with _evaluating(workload.task), default_group_hidden(), contextlib.ExitStack() as at_end:
+        with evaluating(workload.task), default_group_hidden(), contextlib.ExitStack() as at_end:
             validation = _Validation(
                 workload, group, status, Leftovers(workload, buffers, at_end, unless_done)
             )
@@ -150,7 +150,7 @@ class _Validation:
 
     def _evaluate(self, planned: MicroBatch, batch: Any) -> BatchScores:
         count = self._workload.count(batch, planned.source, len(planned.indices))
-        with self._computing(planned):
+        with computing(self._workload, planned):
             returned = self._workload.task.evaluate(self._workload.runtime.move(batch), planned.source)
         if not isinstance(returned, Mapping | Tensor | numbers.Real | None):
             raise ConfigError(
@@ -166,7 +166,7 @@ class _Validation:
         return count, scores
 
     def _preview(self, planned: MicroBatch, batch: Any) -> None:
-        with self._computing(planned):
+        with computing(self._workload, planned):
             files = self._workload.task.preview(self._workload.runtime.move(batch), planned.source)
         if not isinstance(files, Mapping):
             raise ConfigError(f"preview() must return a dict of files by name, not a {type(files).__name__}.")
@@ -179,24 +179,28 @@ class _Validation:
             self.validated.previews[qualified(planned.source, str(name))] = content
         self._metrics.reset()
 
-    @contextlib.contextmanager
-    def _computing(self, planned: MicroBatch) -> Iterator[None]:
-        seeds.seed_globals(seed := seeds.derive(planned.seed, "forward"), self._workload.runtime.device)
-        with self._workload.generators.borrowed(seed), self._workload.runtime.autocast():
-            yield
+
+@contextlib.contextmanager
+def computing(workload: Workload, planned: MicroBatch) -> Iterator[None]:
+    seeds.seed_globals(seed := seeds.derive(planned.seed, "forward"), workload.runtime.device)
+    with workload.generators.borrowed(seed), workload.runtime.autocast():
+        yield
+
+
+def batch_size_of(workload: Workload, name: str) -> int:
+    config, source = workload.config, workload.val_sources[name]
+    size = source.micro_batch_size or source.batch_size or config.validation.batch_size
+    return size or config.train.micro_batch_size or config.train.batch_size
 
 
 def _batches_of(workload: Workload, name: str) -> list[MicroBatch]:
-    config, source = workload.config, workload.val_sources[name]
-    size = source.micro_batch_size or source.batch_size or config.validation.batch_size
-    size = size or config.train.micro_batch_size or config.train.batch_size
-    return validation_batches(
-        name, len(source.dataset), size, config.validation.max_samples, config.train.seed
-    )
+    config, length = workload.config, len(workload.val_sources[name].dataset)
+    size = batch_size_of(workload, name)
+    return validation_batches(name, length, size, config.validation.max_samples, config.train.seed)
 
 
 @contextlib.contextmanager
-def _evaluating(task: Task) -> Iterator[None]:
+def evaluating(task: Task) -> Iterator[None]:
     modes = {layer: layer.training for module in modules_of(task) for layer in module.modules()}
     for module in modules_of(task):
         module.eval()

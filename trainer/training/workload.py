@@ -140,7 +140,8 @@ class Workload:
 
     def rate_factor(self, step: int) -> float:
         schedule = self.config.train.schedule
-        return rate_factor(schedule, step, self._warmup_steps, self.total_steps, self._decay_steps)
+        shape = rate_factor(schedule, step, self._warmup_steps, self.total_steps, self._decay_steps)
+        return schedule.scale * shape
 
     def count(self, batch: Any, source: str, samples: int) -> float:
         if not self.counts_itself:

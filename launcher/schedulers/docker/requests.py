@@ -16,7 +16,9 @@ _SHARED_MEMORY = 8 * 2**30
 """Only what is used counts. Docker's own 64 MB is too little for the batches of loader processes."""
 
 
-def container_requests(launch: Launch, gpus: Sequence[str] = ()) -> dict[str, dict[str, Any]]:
+def container_requests(
+    launch: Launch, gpus: Sequence[str] = (), first_gpu: int = 0
+) -> dict[str, dict[str, Any]]:
     """By the container's name. The secrets are still to be added to `Env`. `gpus` replace the indexes."""
     spec, job = launch.spec, containers.job_name(launch)
     nodes, variables = spec.resources.nodes.max, containers.node_variables(spec)[0]
@@ -35,7 +37,8 @@ def container_requests(launch: Launch, gpus: Sequence[str] = ()) -> dict[str, di
             "Labels": labels | {NODE_LABEL: str(index)},
             "StopSignal": "SIGTERM",
             "StopTimeout": math.ceil(spec.recovery.grace_period) + containers.SECONDS_TO_EXIT,
-            "HostConfig": _host_config(launch, index, gpus) | {"NetworkMode": network},
+            "HostConfig": _host_config(launch, _gpus(spec, index, gpus, first_gpu))
+            | {"NetworkMode": network},
         }
         for index in range(nodes)
     }
@@ -48,8 +51,7 @@ def mounts(launch: Launch) -> list[dict[str, Any]]:
         by_target[workdir] = (workdir, False)
     if (weights := spec.config().initial_weights) and not is_url(weights):
         by_target[weights] = (weights, True)
-    if not is_url(spec.storage):
-        by_target[spec.run_url] = (spec.run_url, False)
+    by_target |= {folder: (folder, False) for folder in spec.folders()}
     for mount in spec.docker.mounts:
         source = os.path.normpath(launch.workdir / os.path.expanduser(mount.source))  # noqa: PTH111 (Path's raises)
         by_target[mount.path or source] = (source, mount.read_only)
@@ -59,7 +61,7 @@ def mounts(launch: Launch) -> list[dict[str, Any]]:
     ]
 
 
-def _host_config(launch: Launch, index: int, gpus: Sequence[str]) -> dict[str, Any]:
+def _host_config(launch: Launch, gpus: Sequence[str]) -> dict[str, Any]:
     spec, resources = launch.spec, launch.spec.resources
     config: dict[str, Any] = {
         "Init": True,
@@ -76,12 +78,12 @@ def _host_config(launch: Launch, index: int, gpus: Sequence[str]) -> dict[str, A
     if resources.cpus:
         config["CpuShares"] = max(2, round(resources.cpus * 1024))
     if resources.gpus_per_node:
-        config["DeviceRequests"] = [{"DeviceIDs": _gpus(spec, index, gpus), "Capabilities": [["gpu"]]}]
+        config["DeviceRequests"] = [{"DeviceIDs": gpus, "Capabilities": [["gpu"]]}]
     return config
 
 
-def _gpus(spec: Spec, index: int, named: Sequence[str]) -> Sequence[str]:
+def _gpus(spec: Spec, index: int, named: Sequence[str], first: int) -> Sequence[str]:
     each, listed = spec.resources.gpus_per_node, os.environ.get("CUDA_VISIBLE_DEVICES")
-    indexes = [str(n) for n in range(each * spec.resources.nodes.max)]
+    indexes = [str(n) for n in range(first + each * spec.resources.nodes.max)]
     devices = listed.split(",") if listed else named or indexes
-    return devices[index * each : (index + 1) * each]
+    return devices[first:][index * each : (index + 1) * each]

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import sys
 from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -35,7 +34,7 @@ class DockerScheduler(Scheduler):
 
     def local_gpus(self) -> list[str] | None:
         gpus = visible_gpus()
-        return None if gpus and not self._engine.is_local else gpus
+        return None if gpus and not self._engine.is_local else self.share_of(gpus)
 
     def check(self, launch: Launch) -> None:
         self._check_machine(launch)
@@ -45,7 +44,7 @@ class DockerScheduler(Scheduler):
             return
         if policy == "Never":
             raise ConfigError(f"The image {image} is not here, and docker.pull_policy is Never.")
-        print(f"Pulling {image}", file=sys.stderr)
+        self.tell_user(f"Pulling {image}")
         try:
             self._engine.pull(image)
         except ConfigError as error:
@@ -137,7 +136,8 @@ class DockerScheduler(Scheduler):
         """A card's index holds on any engine's machine. A MIG slice has only a name, which holds here."""
         gpus = visible_gpus() if launch.spec.resources.gpus_per_node else []
         by_name = any(map(is_mig_slice, gpus)) and self._engine.is_local
-        return container_requests(launch, gpus if by_name else ())
+        each = launch.spec.resources.gpus_per_node * launch.spec.resources.nodes.max
+        return container_requests(launch, gpus if by_name else (), first_gpu=self.sweep_slot[0] * each)
 
     def _check_machine(self, launch: Launch) -> None:
         spec = launch.spec
@@ -148,9 +148,11 @@ class DockerScheduler(Scheduler):
                     "Use s3://bucket/prefix."
                 )
             return
-        LocalScheduler().check(launch)
+        this_box = LocalScheduler()
+        this_box.sweep_slot = self.sweep_slot
+        this_box.check(launch)
         for source in (mount["Source"] for mount in mounts(launch)):
-            if source != spec.run_url and not os.path.exists(source):  # noqa: PTH110 (Path's may raise)
+            if source not in spec.folders() and not os.path.exists(source):  # noqa: PTH110 (Path's may raise)
                 raise ConfigError(f"docker.mounts: {source} does not exist.")
         if "name=rootless" in (self._engine.info().get("SecurityOptions") or ()) and not spec.docker.user:
             raise ConfigError(

@@ -29,14 +29,16 @@ class LocalScheduler(Scheduler):
         self._relay: threading.Thread | None = None
 
     def local_gpus(self) -> list[str]:
-        return [] if torch_version().endswith("+cpu") else visible_gpus()
+        return [] if torch_version().endswith("+cpu") else self.share_of(visible_gpus())
 
     def check(self, launch: Launch) -> None:
         wanted = launch.spec.resources.gpus_per_node * launch.spec.resources.nodes.max
-        if wanted and wanted > len(found := self._gpus or visible_gpus()):
+        runs = self.sweep_slot[1]
+        if wanted and wanted * runs > len(found := self._gpus or visible_gpus()):
+            each = f" for each of {runs} trials at a time" * (runs > 1)
             raise ConfigError(
-                f"The spec asks for {wanted} GPUs, and this machine has {len(found)}. Lower resources.gpus "
-                "or resources.nodes, or rehearse on CPUs with --set resources.gpus=0."
+                f"The spec asks for {wanted} GPUs{each}, and this machine has {len(found)}. Lower "
+                "resources.gpus or resources.nodes, or rehearse on CPUs with --set resources.gpus=0."
             )
 
     def render(self, launch: Launch) -> str:
@@ -44,10 +46,13 @@ class LocalScheduler(Scheduler):
         return " ".join([*settings, shlex.join(_command(launch))])
 
     def submit(self, launch: Launch, submission: Submission) -> dict[str, Any]:
-        gpus = [option for gpu in self._gpus for option in ("--gpu", gpu)]
+        runs, gpus = self.sweep_slot[1], self._gpus
+        if runs > 1 and launch.spec.resources.gpus_per_node:
+            gpus = self.share_of(visible_gpus())
+        options = [f"--runs-on-host={runs}", *(f"--gpu={gpu}" for gpu in gpus)]
         with stop_signals.held_back():
             self._supervisor = subprocess.Popen(
-                [*_command(launch), *gpus],
+                [*_command(launch), *options],
                 env=os.environ | launch.environment() | launch.spec.secrets(),
                 stdin=subprocess.PIPE if launch.attached else subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,

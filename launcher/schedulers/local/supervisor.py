@@ -39,13 +39,13 @@ class NodeSlot:
 
 
 class Supervisor:
-    def __init__(self, submission: Submission, gpus: Sequence[str] = ()) -> None:
+    def __init__(self, submission: Submission, gpus: Sequence[str] = (), runs_on_host: int = 1) -> None:
         self._submission, self._resources = submission, submission.config.resources
         forgiven = submission.config.recovery.max_failures
         self._slots = [
             NodeSlot(index, Restarts(forgiven, RETURN_SECONDS)) for index in range(self._resources.nodes.max)
         ]
-        self._wanted = len(self._slots)
+        self._wanted, self._nodes_on_host = len(self._slots), len(self._slots) * runs_on_host
         self._set_aside: set[str] = set()
         self._gpus = gpus or (visible_gpus() if self._resources.gpus_per_node else [])
         self._ending: State | None = None
@@ -102,7 +102,7 @@ class Supervisor:
         if per_node := self._resources.gpus_per_node:
             environment |= node_environment(self._gpus, per_node, slot.index)
         run = [self._submission.run.url, str(self._submission.number)]
-        options = ["--name", slot.name, "--nodes-on-host", str(len(self._slots)), "--lifeline"]
+        options = ["--name", slot.name, "--nodes-on-host", str(self._nodes_on_host), "--lifeline"]
         command = [*PYTHON, "-m", "components.agent", *run, *options]
         with stop_signals.held_back():
             return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, process_group=0)
@@ -130,12 +130,13 @@ def main() -> int:
     parser.add_argument("submission", type=int)
     parser.add_argument("--lifeline", action="store_true")
     parser.add_argument("--gpu", action="append", default=[])
+    parser.add_argument("--runs-on-host", type=int, default=1, help="how many runs share these cores")
     arguments = parser.parse_args()
     if arguments.lifeline:
         lifeline.hold()
     submission = open_submission(arguments.run, arguments.submission)
     with present(submission):
-        Supervisor(submission, arguments.gpu).run()
+        Supervisor(submission, arguments.gpu, arguments.runs_on_host).run()
         scratch.sweep()  # What killed nodes left.
     return 0
 

@@ -125,7 +125,7 @@ def _pyxis(launch: Launch, image: str) -> list[str]:
 
 def _mounts(launch: Launch) -> str:
     spec = launch.spec
-    own = [str(launch.workdir), *([] if is_url(spec.run_url) else [spec.run_url])]
+    own = [str(launch.workdir), *spec.folders()]
     for path in own:
         if "," in path or ":" in path:
             raise ConfigError(f"{path} cannot be mounted in a container, since it holds ',' or ':'.")

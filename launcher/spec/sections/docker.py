@@ -12,6 +12,7 @@ class Mount(Section):
     """A folder or file of this machine, in every container."""
 
     shorthand = "source"
+    path_keys = ("source",)
 
     source: Annotated[str, Field(min_length=1)]
     """Its path here, relative to the spec."""

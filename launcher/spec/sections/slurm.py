@@ -80,6 +80,8 @@ _Line = Annotated[str, BeforeValidator(_number_as_text), AfterValidator(_check_l
 class SlurmSettings(Section):
     """For `--scheduler slurm`."""
 
+    path_keys = ("log_dir",)
+
     partition: _Line | None = None
     """One partition, or several with commas between them."""
     account: _Line | None = None

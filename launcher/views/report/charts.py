@@ -29,6 +29,7 @@ class Line:
     name: str
     points: list[Point]
     last: str
+    colour: int = 0
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,10 @@ def line_chart(
     last_step: int,
     marks: Mapping[int, str] | None = None,
     from_zero: bool = False,
+    colours: Mapping[str, int] | None = None,
 ) -> Chart:
+    """`colours` keep a name's colour the same from chart to chart."""
+    colours = colours or {name: index for index, name in enumerate(series)}
     shown = {name: thinned(points, MOST_POINTS) for name, points in series.items()}
     values = [y for points in shown.values() for _, y in points] + [0.0] * from_zero
     levels = round_ticks(min(values), max(values))
@@ -55,7 +59,10 @@ def line_chart(
     steps = [step for step in round_ticks(0, max(1, last_step)) if step <= last_step and step == int(step)]
     return Chart(
         title,
-        [Line(name, [(x(a), y(b)) for a, b in shown[name]], number(series[name][-1][1])) for name in shown],
+        [
+            Line(name, [(x(a), y(b)) for a, b in shown[name]], number(series[name][-1][1]), colours[name])
+            for name in shown
+        ],
         [(x(step), _short(step)) for step in steps],
         [(y(level), _short(level)) for level in levels],
         [(x(step), text) for step, text in (marks or {}).items() if step <= last_step],

@@ -46,7 +46,7 @@ def render_report(submission: Submission) -> str:
     wall = sum(ledger.seconds.values())
     shares = [event for event in events if event["kind"] == "balanced"]
     notable = [event for event in events if event["kind"] not in _ROUTINE or event in shares[-1:]]
-    return _template().render(
+    return template("page.html").render(
         status=status,
         task=submission.config.task if isinstance(submission.config, Config) else "A script",
         ledger=ledger,
@@ -117,7 +117,7 @@ def _by_last_word(series: Curves, foremost: Collection[str]) -> dict[str, Curves
     return dict(list(grouped.items())[:MOST_CHARTS])
 
 
-def _template() -> jinja2.Template:
+def template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("launcher.views.report", "templates"),
         autoescape=True,
@@ -133,7 +133,7 @@ def _template() -> jinja2.Template:
         "when": lambda moment: f"{datetime.fromtimestamp(moment).astimezone():%Y-%m-%d %H:%M:%S %Z}",
         "percent": lambda share: f"{share:.1%}",
     }
-    return environment.get_template("page.html")
+    return environment.get_template(name)
 
 
 def _without_control_characters(value: Any) -> Any:

@@ -158,7 +158,7 @@ def test_a_pod_on_a_machine_that_never_answers_is_named_and_scaling_stands_in_fo
 
 SET_ASIDE = """
 import sys
-from launcher.runs.status import find_submission
+from launcher.runs.finding import find_submission
 from trainer.run.records import BadNode
 
 node = BadNode(node="node0", host="pod", machine=sys.argv[2], fault="start", message="")
@@ -166,7 +166,7 @@ getattr(find_submission(sys.argv[1]), sys.argv[3])(node)
 """
 REPLACE = """
 import sys
-from launcher.runs.status import find_submission
+from launcher.runs.finding import find_submission
 from launcher.schedulers import find_scheduler
 
 submission = find_submission(sys.argv[1])

@@ -12,7 +12,8 @@ from click.testing import CliRunner
 from rich.console import Console
 
 from launcher.cli import launcher
-from launcher.runs.status import find_submission, run_status
+from launcher.runs.finding import find_submission
+from launcher.runs.status import run_status
 from launcher.schedulers.local.scheduler import LocalScheduler
 from launcher.views.watching import screen
 from tests.support.disks import fill, small_disk

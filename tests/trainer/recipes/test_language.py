@@ -16,7 +16,7 @@ from tests.support.recipe_files import batch_of
 from tests.support.runs import assert_same_bits
 from trainer.config.reading.reader import read_config
 from trainer.errors import ConfigError
-from trainer.offline import export_pretrained
+from trainer.offline.restoring import export_pretrained
 from trainer.recipes.language.task import LanguageModel
 from trainer.run.catalog import Catalog
 

@@ -4,8 +4,10 @@ The tree is built from PyYAML's events because its loaders follow YAML 1.1 (`no`
 forget lines, let a repeated key win, and put no limit on what aliases expand to.
 """
 
+import numbers
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, get_origin
@@ -50,6 +52,11 @@ class Node:
     origin: int | str
     """A line of the file, or the flag that set it."""
     quoted: bool = False
+    file: Path | None = None
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.origin}" if isinstance(self.origin, int) else self.origin
 
     def value(self, expected: Any = Any) -> Any:
         """Plain data. Where text is expected it stays as typed, so `1.10` and `true` lose nothing."""
@@ -63,13 +70,47 @@ class Node:
         wants_text = expected is str or get_origin(expected) is Literal
         return self.content if wants_text and scalar is not None else scalar
 
+    def at(self, keys: Keys) -> "Node":
+        """The value under those keys; for a missing one, the group that lacks it."""
+        child = self._child(keys[0]) if keys else None
+        return child.at(keys[1:]) if child else self
+
+    def value_at(self, keys: Keys) -> Any:
+        """None for a missing one."""
+        if not keys:
+            return self.value()
+        return child.value_at(keys[1:]) if (child := self._child(keys[0])) else None
+
     def origin_of(self, keys: Keys) -> int | str:
-        """Where the value was given; for a missing one, where the group that lacks it was."""
-        if keys and isinstance(self.content, dict) and keys[0] in self.content:
-            return self.content[str(keys[0])].origin_of(keys[1:])
-        if keys and isinstance(self.content, list) and keys[0] in range(len(self.content)):
-            return self.content[int(keys[0])].origin_of(keys[1:])
-        return self.origin
+        return self.at(keys).origin
+
+    def _child(self, key: str | int) -> "Node | None":
+        if isinstance(self.content, dict):
+            return self.content.get(str(key))
+        if isinstance(self.content, list) and key in range(len(self.content)):
+            return self.content[int(key)]
+        return None
+
+
+def node_of(value: Any, origin: str, depth: int = 0) -> Node:
+    """The tree that reads as this Python value."""
+    if depth > DEEPEST:
+        raise ConfigError(
+            f"{origin}: nested more than {DEEPEST} deep; keep data in files that the task reads"
+        )
+    if isinstance(value, Mapping):
+        return Node({str(key): node_of(item, origin, depth + 1) for key, item in value.items()}, origin)
+    if isinstance(value, list | tuple):
+        return Node([node_of(item, origin, depth + 1) for item in value], origin)
+    if isinstance(value, str | os.PathLike):
+        return Node(os.fspath(value), origin, quoted=True)
+    if value is None or isinstance(value, bool | numbers.Integral):
+        return Node("null" if value is None else str(value), origin)
+    if isinstance(value, numbers.Real):
+        return Node(re.sub("inf|nan", r".\g<0>", repr(float(value))), origin)
+    raise ConfigError(
+        f"{origin}: a {type(value).__name__} cannot be stored; pass text, numbers, lists and dicts"
+    )
 
 
 class Unreadable(Exception):
@@ -83,7 +124,7 @@ class Unreadable(Exception):
 def read_document(path: Path) -> tuple[Node, list[Problem]]:
     """The file's top-level mapping, and the problems that did not stop the reading."""
     try:
-        root, problems = parse(_read_text(path))
+        root, problems = parse(_read_text(path), file=path)
         if not isinstance(root.content, dict):
             found = "is empty" if root.content == "" else "is not made of `key: value` lines"
             raise Unreadable(1, f"the spec {found}; `launcher init` writes one to start from")
@@ -92,19 +133,21 @@ def read_document(path: Path) -> tuple[Node, list[Problem]]:
     return root, problems
 
 
-def parse(text: str, flag: str | None = None) -> tuple[Node, list[Problem]]:
+def parse(text: str, flag: str | None = None, file: Path | None = None) -> tuple[Node, list[Problem]]:
     if control := re.search("[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ud800-\udfff\ufffe\uffff]", text):
         line = text.count("\n", 0, control.start()) + 1
         raise Unreadable(line, f"U+{ord(control[0]):04X} is not text; remove it, and save the spec as UTF-8")
     if text.startswith("```"):
         raise Unreadable(1, "``` is Markdown, not YAML; remove the first and last lines")
-    builder = _Builder(yaml.parse(text, Loader=_PARSER), flag)
+    builder = _Builder(yaml.parse(text, Loader=_PARSER), flag, file)
     try:
         return builder.document(), builder.problems
     except yaml.MarkedYAMLError as error:
         # str(error) may quote the line, and with it a secret.
         cause = " ".join(filter(None, (error.problem, error.context)))
         advice = next((a for sign, a in _SYNTAX_ADVICE.items() if sign in cause), "check the indentation")
+        if error.problem_mark and "flow" in cause and text[: error.problem_mark.index].endswith("$"):
+            advice = "inside [ ] and { }, put quotes around a value with ${env:NAME}"
         unclosed = any(sign in cause for sign in ("quoted scalar", "flow", "simple key"))
         mark = (unclosed and error.context_mark) or error.problem_mark
         raise Unreadable(mark.line + 1 if mark else 1, f"not valid YAML: {cause}; {advice}") from None
@@ -143,10 +186,10 @@ def _scalar(text: str) -> object:
 
 
 class _Builder:
-    def __init__(self, events: Iterator[Any], flag: str | None) -> None:
+    def __init__(self, events: Iterator[Any], flag: str | None, file: Path | None) -> None:
         self.problems: list[Problem] = []
         self._events = events
-        self._flag = flag
+        self._flag, self._file = flag, file
         self._anchors: dict[str, Node] = {}
         self._values = 0
         self._characters = 0
@@ -179,11 +222,12 @@ class _Builder:
             if "\ufffd" in event.value or "\0" in event.value:
                 self.problems.append(Problem(keys, _NOT_TEXT))
             quoted = event.tag in _TEXT_TAGS or (bool(event.style) and event.tag is None)
-            node = Node(event.value, origin, quoted)
+            node = Node(event.value, origin, quoted, self._file)
         elif isinstance(event, yaml.SequenceStartEvent):
-            node = Node([self._node(item, (*keys, i)) for i, item in enumerate(self._entries())], origin)
+            entries = [self._node(item, (*keys, i)) for i, item in enumerate(self._entries())]
+            node = Node(entries, origin, file=self._file)
         else:
-            node = Node(self._mapping(keys), origin)
+            node = Node(self._mapping(keys), origin, file=self._file)
         if event.anchor:
             self._anchors[event.anchor] = node
         return node

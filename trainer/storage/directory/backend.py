@@ -85,6 +85,12 @@ class DirectoryStorage(Storage):
                     path.unlink()
             self._remove_emptied(path.parent)
 
+    def delete_all(self) -> None:
+        """A link inside goes without its target. If the root is a link, both go."""
+        with _explained("delete", self._root), _unless_gone():
+            shutil.rmtree(self._root.resolve())
+            self._root.unlink()
+
     def clear_unfinished(self, prefix: str, abandoned: Callable[[str], bool]) -> None:
         with _explained("clear unfinished writes in", self._root / prefix):
             for folder, found in self._walk(folder_prefix(prefix)):

@@ -73,7 +73,10 @@ class Updater:
             getattr(one, "optimizer", None) is self.optimizer for one in (*kept, self.scheduler)
         )
         self.rates = Rates(self.optimizer, choice.prefix, has_scheduler=has_scheduler)
-        self._state = OptimizerState(self.optimizer, names)
+        self._state, self._has_scheduler = OptimizerState(self.optimizer, names), has_scheduler
+        self.follows_spec = choice.is_ours
+        rates = (group.get("initial_lr", group.get("lr")) for group in self.optimizer.param_groups)
+        self._rates_as_built = [None if rate is None else float(rate) for rate in rates]
         is_untouched = choice.is_ours and not workload.hooks.make_scheduler
         self._step: Callable[[], object] = (
             quickest_step(self.optimizer) if is_untouched else lambda: self.optimizer.step()
@@ -102,7 +105,13 @@ class Updater:
 
     def state_dict(self) -> dict[str, Any]:
         with self.rates.unscaled():
-            return self._state.state_dict() | {"scheduler": self.scheduler and self.scheduler.state_dict()}
+            scheduler = self.scheduler and self.scheduler.state_dict()
+            return self._state.state_dict() | {"scheduler": scheduler, "rates_as_built": self._rates_as_built}
+
+    def has_new_rate_outranked_by(self, saved: Mapping[str, Any]) -> bool:
+        """Whether it was built with another rate than that one, which the saved state would replace."""
+        is_state = self._has_scheduler or any("lr" in group for group in saved["optimizer_groups"])
+        return is_state and saved.get("rates_as_built", self._rates_as_built) != self._rates_as_built
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self.rates.unscale()

@@ -1,0 +1,153 @@
+"""Submits what a run's folder holds: to resume that run, or to fork a new one from one of its checkpoints."""
+
+import contextlib
+import os
+import shlex
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from launcher.freezing.freezer import Frozen
+from launcher.runs import settings, submitting
+from launcher.schedulers.base import Scheduler
+from launcher.spec.model import Spec
+from trainer.config import Config
+from trainer.config.reading.composing import compose_stored
+from trainer.config.reading.reader import read_tree
+from trainer.config.reading.task_check import check_task
+from trainer.config.tasks import split_task
+from trainer.errors import ConfigError
+from trainer.run import admission, code
+from trainer.run.catalog import Catalog, Manifest, StoredObject
+from trainer.run.folder import RunFolder, Submission
+from trainer.run.journal import encode_row, history_folder, read_history
+from trainer.run.records import INHERITED, Parent
+from trainer.storage import Storage, StorageError, open_storage
+from trainer.storage.parallel import parallel_map
+
+_PARALLEL_COPIES = 4
+
+
+class Stored(NamedTuple):
+    """A run's settings and code as they were submitted, with some `--set` values."""
+
+    spec: Spec
+    workdir: Path
+    frozen: Frozen | None
+    """None where the code is to be frozen anew."""
+
+
+def stored_spec(
+    submission: Submission,
+    overrides: Sequence[str],
+    secrets: Mapping[str, str],
+    warn: Callable[[str], None],
+    *,
+    new_code: bool = False,
+) -> Stored:
+    """Secrets were not stored. Those that `secrets` lacks are taken from the environment."""
+    record, run = submission.record, submission.run
+    workdir = Path(record.workdir) if Path(record.workdir).is_dir() else Path.cwd()
+    known = {name: os.environ[name] for name in record.secret_names if name in os.environ} | dict(secrets)
+    # The folder may have been moved or copied since.
+    values = record.spec | {"name": run.name, "storage": run.url.rpartition("/")[0] or "/"}
+    tree = compose_stored(Spec, values | {"env": record.spec.get("env", {}) | known}, workdir, overrides)
+    spec = read_tree(Spec, tree)
+    for warning in tree.warnings:
+        warn(str(warning))
+    if absent := sorted(set(record.secret_names) - spec.secrets().keys()):
+        warn(
+            f"{run.name} had the secrets {', '.join(absent)}, which are not stored. To pass them on, export "
+            "them, or name the run by its spec."
+        )
+    same_entry = all(
+        getattr(spec.config(), name) == getattr(submission.config, name)
+        for name in ("entry_file", "entry_module")
+    )
+    frozen = None
+    if record.code and same_entry and not new_code:
+        frozen = Frozen(record.code, code.fetch(run.storage, record.code.digest))
+    _check_arguments(spec, frozen)
+    return Stored(spec, workdir, frozen)
+
+
+def fork(
+    parent: Submission, checkpoint: str, stored: Stored, name: str, scheduler: Scheduler, *, attached: bool
+) -> Submission:
+    """The fork gets copies, so it owes nothing to its parent's folder."""
+    spec, catalog = stored.spec, Catalog(parent.run.storage)
+    if not isinstance(parent.config, Config):
+        raise ConfigError(
+            f"{parent.run.url} runs a script, whose checkpoints are its own. A fork needs a task."
+        )
+    manifest = catalog.select(checkpoint)
+    spec = spec.with_config(admission.resolve_against(spec.config(), manifest, spec.resources.most_workers))
+    storage = open_storage(spec.run_url, spec.s3)
+    if storage.url == parent.run.url:
+        raise ConfigError(f"The fork needs another name than {parent.run.name}.")
+    _make_room(storage)
+    draft = submitting.draft(spec, stored.workdir, name, scheduler, attached=attached, frozen=stored.frozen)
+    assert draft
+    try:
+        _inherit(catalog, manifest, storage)
+    except BaseException:
+        with contextlib.suppress(StorageError):
+            storage.delete_all()
+        raise
+    changed = tuple(settings.changes(parent, spec, stored.workdir))
+    return submitting.start(
+        draft, scheduler, parent=Parent(url=parent.run.url, step=manifest.step, changed=changed)
+    )
+
+
+def _make_room(storage: Storage) -> None:
+    run = RunFolder(storage)
+    if earlier := run.latest_submission():
+        outcome = earlier.outcome()
+        if not (earlier.record.parent and outcome and outcome.state == "failed") or run.last_progress():
+            raise ConfigError(
+                f"{run.url} exists already. Choose another name, or resume that run with: "
+                f"launcher submit {shlex.quote(run.url)}"
+            )
+        storage.delete_all()  # A fork that failed before its first step has nothing of its own.
+    # What a fork that was killed has left is written over, or is cleared by the first save.
+    keys = [entry.key for entry in storage.list()]
+    if any(not key.startswith(("code/", "checkpoints/", "history/")) for key in keys):
+        raise ConfigError(f"{run.url} holds files of something else. Choose another name.")
+    storage.delete(one.manifest_key for one in Catalog(storage).committed())
+
+
+def _inherit(catalog: Catalog, manifest: Manifest, storage: Storage) -> None:
+    """The checkpoint, the best ones before it that are still kept, and the history up to it."""
+    best_steps = set(manifest.best.values()) - {manifest.step}
+    earlier = [one for one in reversed(catalog.committed()) if one.step in best_steps and one < manifest.id]
+    copies = []
+    for original in [*{one.step: one for one in catalog.readable(earlier)}.values(), manifest]:
+        # The parent's hours are not the fork's.
+        copy = original.replace(generation=INHERITED, serial=0, ledger=None).sealed()
+
+        def copy_object(stored: StoredObject, original: Manifest = original, copy: Manifest = copy) -> None:
+            catalog.read_object(original.id, stored, buffer := memoryview(bytearray(stored.size)))
+            storage.write(f"{copy.id.folder}/{stored.name}", buffer)
+
+        parallel_map(copy_object, original.objects, _PARALLEL_COPIES)
+        copies.append(copy)
+    rows = [row for row in read_history(catalog.storage) if row["step"] <= manifest.step]
+    storage.write(f"{history_folder(INHERITED)}/000000.jsonl", b"".join(map(encode_row, rows)))
+    for copy in reversed(copies):
+        storage.write(copy.id.manifest_key, copy.encode())
+
+
+def _check_arguments(spec: Spec, frozen: Frozen | None) -> None:
+    """Against the code that will run, which may no longer be what the spec's folder holds."""
+    if not spec.task:
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        task = spec.task
+        if frozen and frozen.code.entry:
+            file = Path(scratch, Path(frozen.code.entry).relative_to(frozen.code.root))
+            code.unpack(frozen.archive, Path(scratch), only={file})
+            task = f"{file}:{split_task(task)[1]}"
+        if problems := list(check_task(task, spec.args)):
+            raise ConfigError("\n".join(map(str, problems)))
