@@ -13,6 +13,7 @@ NAMES = (
     "straggler",
     "self_checks",
     "startup",
+    "many_runs",
     "growth",
     "metrics_cost",
     "checkpoints",

@@ -28,6 +28,9 @@ from trainer.storage.parallel import parallel_map
 checkpoint_option = click.option(
     "--checkpoint", default="last", show_default=True, help="last, best, best:SCORE or a step."
 )
+new_code_option = click.option(
+    "--new-code", is_flag=True, help="Uses your files as they are now, and not the code that RUN has frozen."
+)
 
 
 @click.command("checkpoints")
@@ -54,10 +57,13 @@ def checkpoints_command(run: str, verify: bool, as_json: bool) -> None:
 @run_argument
 @checkpoint_option
 @set_option
+@new_code_option
 @json_option
-def evaluate_command(run: str, checkpoint: str, overrides: tuple[str, ...], as_json: bool) -> None:
+def evaluate_command(
+    run: str, checkpoint: str, overrides: tuple[str, ...], new_code: bool, as_json: bool
+) -> None:
     """Scores a checkpoint on this box: with the spec as it is now if RUN is one, else as it was submitted."""
-    submission, variables = _for_scoring(run, overrides)
+    submission, variables = _for_scoring(run, overrides, new_code)
     step = Catalog(submission.run.storage).select(checkpoint).step
     with tempfile.TemporaryDirectory() as scratch:
         output = Path(scratch, "scores.json").absolute()
@@ -82,14 +88,21 @@ def evaluate_command(run: str, checkpoint: str, overrides: tuple[str, ...], as_j
 )
 @click.option("--workers", type=click.IntRange(1, 256), help="Default: one for each GPU, else as on a node.")
 @set_option
+@new_code_option
 def predict_command(
-    run: str, output: str, checkpoint: str, data: str, workers: int | None, overrides: tuple[str, ...]
+    run: str,
+    output: str,
+    checkpoint: str,
+    data: str,
+    workers: int | None,
+    overrides: tuple[str, ...],
+    new_code: bool,
 ) -> None:
     """Writes a checkpoint's outputs on this box, one row per sample and in order. RUN is as for evaluate."""
     path = file_at(output, "predictions.jsonl")
     if path.suffix.lower() not in (".jsonl", ".ndjson", ".parquet"):
         raise ConfigError(f"{path} must end in .jsonl or .parquet, which decides its format.")
-    submission, variables = _for_scoring(run, overrides)
+    submission, variables = _for_scoring(run, overrides, new_code)
     step = Catalog(submission.run.storage).select(checkpoint).step
     options = [f"--data={data}", *[f"--workers={workers}"] * bool(workers)]
     _run_with_task(submission, variables, "predict", str(step), str(path.absolute()), *options)
@@ -134,14 +147,16 @@ def export_command(run: str, output: str, form: str, checkpoint: str, part: str)
     print(f"Wrote the weights of step {step} to {path}")
 
 
-def _for_scoring(run: str, overrides: tuple[str, ...]) -> tuple[Submission, dict[str, str]]:
+def _for_scoring(run: str, overrides: tuple[str, ...], new_code: bool) -> tuple[Submission, dict[str, str]]:
     """The run with the settings and the code to score it with, and the variables that those need."""
     submission = find_submission(run, overrides)
     record, trained = submission.record, submission.task_config.train
     if not is_spec(run):
-        if not overrides:
+        if not (overrides or new_code):
             return submission, {}
-        spec, workdir, frozen = forking.stored_spec(submission, overrides, {}, lambda _: None)
+        spec, workdir, frozen = forking.stored_spec(
+            submission, overrides, {}, lambda _: None, new_code=new_code
+        )
     else:
         spec, workdir, frozen = load_spec(Path(run), overrides), Path(run).parent.resolve(), None
         # How the checkpoint was trained is settled, whatever the file says now.

@@ -8,7 +8,7 @@ import click
 import yaml
 
 from launcher.commands.observe import run_argument, set_option
-from launcher.commands.results import checkpoint_option
+from launcher.commands.results import checkpoint_option, new_code_option
 from launcher.runs import finding, submitting
 from launcher.runs.actions import forking
 from launcher.runs.status import RunStatus, run_status
@@ -117,7 +117,7 @@ def submit_command(
 @click.option("--name", "new_name", required=True, metavar="NEW", help="The new run's name.")
 @checkpoint_option
 @set_option
-@click.option("--new-code", is_flag=True, help="Freezes your files as they are now. Default: RUN's code.")
+@new_code_option
 @click.option("--scheduler", "-s", "name", help="Where to run. Default: where RUN ran.")
 @wait_option
 def fork_command(
@@ -149,7 +149,7 @@ def _composed(path: Path, overrides: tuple[str, ...]) -> Tree:
 
 def _stored_run(reference: str) -> Submission | None:
     """None for what can only be meant as a spec file, whose reader then says what is wrong with it."""
-    if finding.is_spec(reference):
+    if finding.is_spec(reference) or reference.endswith((".yaml", ".yml")):
         return None
     if is_url(reference):
         return finding.find_submission(reference)

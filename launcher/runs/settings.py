@@ -1,5 +1,6 @@
 """A run's settings by their dotted keys, and how those of several runs differ."""
 
+import functools
 import json
 import os
 from collections import Counter
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.spec.model import Spec
+from trainer.config.reading.reader import LAUNCHER_KEYS
 from trainer.config.section import flattened
 from trainer.run.folder import Submission
 
@@ -19,8 +21,10 @@ _MOST_IN_WORDS = 5
 
 
 def settings_of(submission: Submission) -> Settings:
-    """Keys that are newer than the run have their defaults."""
-    return _comparable(submission.record.spec | submission.config.stored(), submission.record.workdir)
+    """Keys that are newer than the run, or that `fit` does not store, have their defaults."""
+    stored = submission.record.spec | submission.config.stored()
+    settings = _comparable(stored, submission.record.workdir)
+    return settings | {key: value for key, value in _launcher_defaults().items() if key not in settings}
 
 
 def differing(runs: Sequence[Settings]) -> list[Settings]:
@@ -60,6 +64,11 @@ def short_keys(keys: Sequence[str]) -> list[str]:
     ends = {key: [key.split(".", dots)[-1] for dots in reversed(range(key.count(".") + 1))] for key in keys}
     counts = Counter(end for own in ends.values() for end in own)
     return [next((end for end in ends[key] if counts[end] == 1 and _is_telling(end)), key) for key in keys]
+
+
+@functools.cache
+def _launcher_defaults() -> Settings:
+    return flattened(Spec.model_construct(name="").model_dump(mode="json", include=set(LAUNCHER_KEYS)))
 
 
 def _is_telling(end: str) -> bool:

@@ -14,9 +14,10 @@ from launcher.runs.status import ask_scheduler
 from launcher.schedulers.base import Launch, Scheduler
 from launcher.spec.model import Spec
 from trainer.config import Config
-from trainer.errors import FatalError
+from trainer.errors import ConfigError, FatalError
 from trainer.run import admission, code
 from trainer.run.folder import RunFolder, Submission
+from trainer.run.identity import RefusedChange
 from trainer.run.liveness import presence_of, refuse_if_live, state_of_job
 from trainer.run.records import Failure, Outcome, Parent, Submitted, Trial
 from trainer.storage import StorageError, check_storage, open_storage
@@ -88,8 +89,17 @@ def draft(
         for key in previous.damaged_records():
             scheduler.tell_user(f"WARNING: {run.url}/{key} is damaged, and is passed over.")
     spec, warning = with_gpus(spec, scheduler)
-    spec = _resolved(spec, run)
-    if previous and admission.is_finished(previous, spec.config()):
+    is_finished = previous and admission.is_finished(previous, spec.config())
+    try:
+        spec = _resolved(spec, run)
+    except RefusedChange as error:
+        if is_finished:
+            raise ConfigError(
+                f"{run.url} has finished with other settings, which a fork cannot change either.\n"
+                f"{error}\n{_afresh(run.url)}"
+            ) from None
+        raise
+    if is_finished:
         return None
     if warning:
         scheduler.tell_user(f"\n{warning}\n")
@@ -156,10 +166,14 @@ class Finished(NamedTuple):
         lines = [
             f"{url} has finished with other settings, so nothing was started:",
             f"{settings.in_words(self.changed)}.",
-            f"To start afresh, pass --set name=NEW, or first run: launcher delete {shlex.quote(url)}",
+            _afresh(url),
             f"To go on from a checkpoint of it, run: launcher fork {shlex.quote(url)} --name NEW --set ...",
         ]
         return "\n".join(lines if is_task else lines[:-1])
+
+
+def _afresh(url: str) -> str:
+    return f"To start afresh, pass --set name=NEW, or first run: launcher delete {shlex.quote(url)}"
 
 
 def cancel(submission: Submission, scheduler: Scheduler) -> None:

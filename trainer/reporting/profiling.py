@@ -32,7 +32,8 @@ class Profiler:
             self._wanted = request if request and request.id not in self._taken else None
 
     def stepping(self, step: int) -> None:
-        if (request := self._wanted) is None or self._tracing or request.id in self._taken:
+        """A worker's first step is passed over, since it may compile and allocate."""
+        if (request := self._wanted) is None or self._tracing or request.id in self._taken or not self._steps:
             return
         self._taken.add(request.id)
         activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (self._device.type == "cuda")]

@@ -32,12 +32,21 @@ def spec_identity(config: Config) -> dict[str, Any]:
     }
 
 
+class RefusedChange(ConfigError):
+    def __init__(self, changes: str, remedy: str = "") -> None:
+        super().__init__(changes, remedy)
+        self.changes, self.remedy = changes, remedy
+
+    def __str__(self) -> str:
+        return (
+            f"This would silently alter the run: {self.changes}. Undo the change, or give the run a new "
+            f"name (train.init_from can start it from this one's weights).{self.remedy}"
+        )
+
+
 def refuse_changes(before: Mapping[str, Any], now: Mapping[str, Any], *, remedy: str = "") -> None:
     if changes := _changes(before, now):
-        raise ConfigError(
-            f"This would silently alter the run: {_listed(changes)}. Undo the change, or give the run a new "
-            f"name (train.init_from can start it from this one's weights).{remedy}"
-        )
+        raise RefusedChange(_listed(changes), remedy)
 
 
 def refuse_other_identity(saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:

@@ -21,6 +21,7 @@ from trainer.errors import ConfigError
 from trainer.run import admission, code
 from trainer.run.catalog import Catalog, Manifest, StoredObject
 from trainer.run.folder import RunFolder, Submission
+from trainer.run.identity import RefusedChange
 from trainer.run.journal import encode_row, history_folder, read_history
 from trainer.run.records import INHERITED, Parent
 from trainer.storage import Storage, StorageError, open_storage
@@ -82,7 +83,15 @@ def fork(
             f"{parent.run.url} runs a script, whose checkpoints are its own. A fork needs a task."
         )
     manifest = catalog.select(checkpoint)
-    spec = spec.with_config(admission.resolve_against(spec.config(), manifest, spec.resources.most_workers))
+    try:
+        spec = spec.with_config(
+            admission.resolve_against(spec.config(), manifest, spec.resources.most_workers)
+        )
+    except RefusedChange as error:
+        raise ConfigError(
+            f"A fork keeps its parent's optimizer and place in the data, but {error.changes}. To take only "
+            f"the weights, submit a new run whose train.init_from is {parent.run.url}.{error.remedy}"
+        ) from None
     storage = open_storage(spec.run_url, spec.s3)
     if storage.url == parent.run.url:
         raise ConfigError(f"The fork needs another name than {parent.run.name}.")
