@@ -1,6 +1,6 @@
 import os
 
-pytest_plugins = ["tests.support.object_stores", "tests.support.runs"]
+pytest_plugins = ["tests.support.object_stores", "tests.support.runs", "tests.support.webhooks"]
 
 # No test may call out, whatever the libraries' defaults are.
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", RAY_USAGE_STATS_ENABLED="0", WANDB_MODE="offline")

@@ -1,6 +1,7 @@
 """The project as a whole: its imports, its examples, and installing it."""
 
 import json
+import os
 import re
 import signal
 import subprocess
@@ -10,7 +11,9 @@ from pathlib import Path
 
 import pytest
 import yaml
+from safetensors.numpy import load_file
 
+import launcher
 from launcher.spec.model import load_spec
 
 ROOT = Path(__file__).parents[1]
@@ -96,6 +99,38 @@ def test_the_code_in_the_task_guide_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec("\n".join(blocks), {"__name__": "guide"})
     assert (tmp_path / "runs" / "parity" / "summary.json").exists()
+
+
+def test_the_guide_from_one_run_to_many_works_as_it_is_written(tmp_path):
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    environment.pop("RUNS", None)
+    outputs = []
+    for kind, block in re.findall(
+        r"```(\w+)\n(.*?)```", (ROOT / "docs/experiments.md").read_text(), re.DOTALL
+    ):
+        if kind == "sh":
+            done = subprocess.run(
+                ["bash", "-ec", block], cwd=tmp_path, env=environment, capture_output=True, text=True
+            )
+            assert done.returncode == 0, done.stdout + done.stderr
+            outputs.append(done.stdout)
+        else:
+            with (tmp_path / block.split()[1]).open("a") as file:
+                file.write(f"\n{block}")
+
+    assert "Sweep tune: succeeded on local (6 succeeded)" in outputs[1]
+    header, best, *_, worst, _ = outputs[2].splitlines()
+    assert header.split()[3:5] == ["width", "lr"] and "width64" in best and "width8-lr0.0003" in worst
+    assert (tmp_path / "comparison.html").read_text().count("<polyline") == 3 * 6
+    assert [path.name for path in (tmp_path / "runs").iterdir() if path.name[0] != "."] == ["cooled"]
+    cooled = launcher.Run(tmp_path / "runs/cooled")
+    rates = {row["step"]: set(row["lr"].values()) for row in cooled.history("train")}
+    assert (rates[192], rates[200], max(rates)) == ({3e-2}, {3e-3}, 288)
+    rows = [json.loads(line) for line in (tmp_path / "predictions.jsonl").read_text().splitlines()]
+    assert [row["arm"] for row in rows] == [index % 3 for index in range(1024)]
+    right = sum(max(row["probabilities"]) == row["probabilities"][row["arm"]] for row in rows)
+    assert right / 1024 == cooled.status().best["accuracy"].value > 0.95
+    assert load_file(tmp_path / "model.safetensors")["2.weight"].shape == (64, 64)
 
 
 def test_each_snippet_of_the_porting_guide_trains_and_resumes_to_the_same_bits(tmp_path):

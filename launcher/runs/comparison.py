@@ -69,8 +69,8 @@ def read_runs(folders: Sequence[RunFolder]) -> list[Compared]:
             parent=record.parent,
         )
 
-    # Threads hide a store's latency, and on a disk only fight for the interpreter.
-    threads = 16 if any(run.storage.metered for run in folders) else 2
+    # Threads hide a bucket's latency. On a disk they only fight for the interpreter.
+    threads = 16 if any(run.storage.metered for run in folders) else 1
     return list(filter(None, parallel_map(read, folders, threads)))
 
 

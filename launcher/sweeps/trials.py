@@ -71,7 +71,8 @@ def trial_name(sweep: str, settings: Mapping[str, Any]) -> str:
         if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
             value = int(value)
         text = f"_{value}" if isinstance(value, str) else json.dumps(value).replace("e+", "e")
-        is_exact &= re.fullmatch(r"_\w+(\.\w+)*|-?[\w.]+(e-\d+)?", text, re.ASCII) is not None
+        # Text with a dash could pass for several settings, and a name cannot end in a dot.
+        is_exact &= not isinstance(value, str) or re.fullmatch(r"\w+(\.\w+)*", value) is not None
         words.append(label + text)
     name = "-".join([sweep, *words])
     safe = re.sub(r"[^\w.-]+", "_", name, flags=re.ASCII)

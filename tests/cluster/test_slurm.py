@@ -1,12 +1,20 @@
+import json
+import os
 import re
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
+from safetensors.numpy import load_file
 
 from launcher.testing import SchedulerConformance
 from launcher.testing.site import undisturbed_weights
 from tests.cluster.testbeds import slurm_cluster
-from tests.support.runs import wait_until
+from tests.support.runs import signal_family, wait_until
 from trainer.run.folder import RunFolder
 from trainer.run.journal import read_events
 from trainer.run.records import BadNode
@@ -216,3 +224,36 @@ def test_jobs_that_never_train_say_why_even_once_slurm_has_forgotten_them(slurm,
     assert (status := site.status())["state"] == "failed"
     assert "no-such-module: command not found" in status["error"]["message"]
     assert "no-such-module: command not found" in site.logs()
+
+
+@pytest.mark.long
+def test_a_sweep_finishes_after_its_submitter_was_killed_and_started_again(slurm, site, tmp_path):
+    grid = {"train.optimizer.lr": [1e-3, 1e-2, 1e-1], "args.fail_at": [None, 3]}
+    sweep = {"grid": grid, "parallel": 2}
+    site.write_spec(steps=200, args={"pause": 1.0}, sweep=sweep, recovery={"max_failures": 0})
+    command = [*site.prefix, sys.executable, "-m", "launcher", "submit", site.spec, "--scheduler=slurm"]
+    submitter = subprocess.Popen(command, cwd=site.folder, env=os.environ | site.environment)
+
+    def states():
+        answer = site.launcher("status", site.spec, "--json", expect=None)
+        return [one["state"] for one in json.loads(answer.stdout)["trials"]] if answer.stdout else []
+
+    try:
+        wait_until(lambda: states() == ["running", "failed", "running", *["pending"] * 3], "two live trials")
+    finally:
+        signal_family(psutil.Process(submitter.pid), signal.SIGKILL)
+        submitter.wait()
+    assert len(slurm.jobs()) == 2
+    assert "No process is submitting" in site.launcher("status", site.spec).stdout
+
+    with ThreadPoolExecutor() as pool:
+        second = pool.submit(site.submit, "--set", "sweep.grid.args.fail_at=[null]")
+        wait_until(lambda: len(states()) == 3, "the second submitter")
+        site.hurry()
+    assert "0 have finished and 2 are live" in second.result().stdout
+    assert states() == ["succeeded"] * 3
+    adopted = site.folder / "runs" / "Trial_run.1-fail_atnull-lr0.001"
+    assert RunFolder(open_storage(str(adopted))).latest_submission().number == 1
+    site.launcher("export", adopted, "-o", path := tmp_path / "weights.safetensors")
+    weights = {name: array.tobytes() for name, array in load_file(path).items()}
+    assert weights == undisturbed_weights(tmp_path / "calm", 200)

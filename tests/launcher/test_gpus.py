@@ -10,6 +10,7 @@ from launcher import gpus
 from launcher.drill.rehearsal import gpus_for
 from launcher.runs import submitting
 from launcher.schedulers import find_scheduler
+from launcher.schedulers.docker.requests import container_requests
 from launcher.schedulers.local import scheduler as local
 from launcher.spec.model import load_spec
 from tests.support.launches import forget_aws_settings, launch_in
@@ -171,3 +172,27 @@ def test_the_nodes_of_a_real_run_get_the_gpus_that_its_scheduler_was_given(make_
     assert sorted(path.name for path in run.root.glob("seen-*")) == [
         f"seen-GPU-absent-node{n}" for n in (0, 1)
     ]
+
+
+def test_the_trials_that_run_at_a_time_get_different_gpus(machine, tmp_path, monkeypatch):
+    machine(5)
+    started = []
+    monkeypatch.setattr(
+        local.subprocess, "Popen", mock.Mock(return_value=mock.Mock(pid=os.getpid(), stderr=None))
+    )
+    monkeypatch.setattr(local, "visible_gpus", lambda: list("01234"))
+    launch = launch_in(tmp_path, resources={"gpus": 2})
+    for slot in range(2):
+        (scheduler := local.LocalScheduler()).sweep_slot = (slot, 2)
+        scheduler.check(launch)
+        scheduler.submit(launch, None)
+        started.append((scheduler.local_gpus(), local.subprocess.Popen.call_args[0][0][-3:]))
+    assert started == [
+        (["0", "1"], ["--runs-on-host=2", "--gpu=0", "--gpu=1"]),
+        (["2", "3"], ["--runs-on-host=2", "--gpu=2", "--gpu=3"]),
+    ]
+    (request,) = container_requests(launch, first_gpu=2).values()
+    assert request["HostConfig"]["DeviceRequests"][0]["DeviceIDs"] == ["2", "3"]
+    scheduler.sweep_slot = (0, 3)
+    with pytest.raises(ConfigError, match="2 GPUs for each of 3 trials at a time, and this machine has 5"):
+        scheduler.check(launch)

@@ -18,6 +18,13 @@ def spec_file(folder: Path, content: str | bytes = SMALLEST) -> Path:
     return path
 
 
+def write(folder: Path, files: dict[str, str | bytes]) -> Path:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder
+
+
 def refusal(folder: Path, content: str | bytes = SMALLEST, overrides: Sequence[str] = ()) -> str:
     """The error's text, with the folder left out of its paths."""
     with pytest.raises(ConfigError) as caught:

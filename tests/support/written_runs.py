@@ -4,6 +4,7 @@ from trainer.config.reading.reader import config_from
 from trainer.run import admission
 from trainer.run.folder import RunFolder
 from trainer.run.journal import encode_row
+from trainer.run.records import BestScore, Outcome, Progress
 from trainer.storage import open_storage
 
 
@@ -15,6 +16,14 @@ def new_submission(storage, name="run", **spec):
     )
     run = RunFolder(open_storage(config.run_url))
     return run.add_submission(admission.next_record(run.latest_submission(), config, "local", storage))
+
+
+def ended(submission, scores, best=None, state="succeeded"):
+    """`best` has values by the scores' names."""
+    bests = {name: BestScore(value=value, step=50) for name, value in (best or {}).items()}
+    progress = Progress(step=100, total_steps=100, validation=scores, best=bests)
+    submission.end(Outcome(state=state, progress=progress))
+    return submission
 
 
 def write_rows(submission, folder, rows):

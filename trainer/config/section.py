@@ -1,5 +1,6 @@
 """The base of every group of keys, and what its annotations say about the value a key expects."""
 
+import functools
 import os
 from collections.abc import Collection, Mapping, Sequence
 from types import NoneType, UnionType
@@ -45,13 +46,13 @@ class Section(BaseModel):
             return {cls.shorthand: values}
         if not isinstance(values, Mapping):
             return values
-        headings = {name for name, field in cls.model_fields.items() if is_heading(field)}
+        headings = _headings_of(cls)
         return {key: value for key, value in values.items() if value is not None or key not in headings}
 
     @field_validator("*", mode="before")
     @classmethod
     def _take_as_meant(cls, value: Any, info: ValidationInfo) -> Any:
-        expected = expected_at(cls, [info.field_name or ""])
+        expected = _expected_by(cls, info.field_name or "")
         if expected in (int, float) and isinstance(value, bool):
             raise ValueError("must be a number, such as 1")
         if expected is str and isinstance(value, os.PathLike):
@@ -101,6 +102,17 @@ def is_heading(field: FieldInfo) -> bool:
 
 def as_section(expected: Any) -> type[BaseModel] | None:
     return expected if isinstance(expected, type) and issubclass(expected, BaseModel) else None
+
+
+@functools.cache
+def _headings_of(section: type[Section]) -> set[str]:
+    """Cached, like the next, since `list` reads the settings of hundreds of runs."""
+    return {name for name, field in section.model_fields.items() if is_heading(field)}
+
+
+@functools.cache
+def _expected_by(section: type[Section], key: str) -> Any:
+    return expected_at(section, [key])
 
 
 def _bare(annotation: Any) -> Any:

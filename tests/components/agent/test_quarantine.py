@@ -44,17 +44,21 @@ def finish_once_set_aside(run):
 
 
 @pytest.mark.services
-def test_a_node_whose_setup_fails_is_set_aside_and_the_status_and_a_metric_say_so(ailing_run, make_run):
+def test_a_node_whose_setup_fails_is_set_aside_and_status_metric_and_webhook_say_so(
+    ailing_run, make_run, webhook
+):
     run = ailing_run(size="1-2", held=True, setup=[f"! {IS_NODE_1} || (echo no mount; false)"])
-    run.change(recovery={"max_failures": 0})
+    run.change(recovery={"max_failures": 0}, notify={"webhook": webhook.url})
     run.start()
-    run.wait_for(lambda: run.events("set-aside"), "its event")
+    run.wait_for(lambda: run.events("set-aside") and webhook.posts, "its event")
     assert "node1" in (text := run.launcher("status").stdout) and "no mount" in text
     (endpoint,) = (one for one in open_endpoints(run.folder.latest_submission()) if one.node == "node1")
     with urllib.request.urlopen(f"http://{endpoint.target}/metrics") as page:
         assert re.search(r'trainer_node_set_aside\{fault="setup",node="node1".*\} 1', page.read().decode())
     run.finish()
     assert_went_on_without(run, make_run, "setup")
+    assert [post["event"] for post in webhook.posts] == ["set-aside", "succeeded"]
+    assert "node1" in webhook.posts[0]["text"]
 
 
 @pytest.mark.services

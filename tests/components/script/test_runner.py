@@ -29,6 +29,8 @@ def test_a_script_restarts_from_frozen_code_with_its_arguments_as_typed(make_run
     assert f"[node0/0] frozen {arguments} 1 live" in output.partition("exited with code 7")[2]
     assert (run.status().state, run.status().world_size) == ("succeeded", 1)
     assert "has finished" in run.submit().stdout
+    assert "step" not in output.rpartition("\nrun ")[2].replace(str(run.root), "")
+    assert run.status_json()["step"] is None
     assert not run.processes()
 
 

@@ -11,16 +11,11 @@ import sys
 import pytest
 import safetensors.torch
 
+from tests.support.commands import launcher
 from tests.support.groups import train_probe_on
 from tests.support.runs import LAUNCHER, assert_same_bits, wait_until
 
 BEST = {"every": "10 steps", "best": [{"metric": "loss", "mode": "max"}]}
-
-
-def launcher(*arguments, cwd, expect=0, **options):
-    done = subprocess.run([LAUNCHER, *arguments], cwd=cwd, capture_output=True, text=True, **options)
-    assert done.returncode == expect and "Traceback" not in done.stderr, done.stdout + done.stderr
-    return done
 
 
 def test_a_new_user_trains_the_starter_beside_modules_named_like_ours(tmp_path):

@@ -8,17 +8,10 @@ import pytest
 
 from launcher.freezing.freezer import freeze
 from launcher.spec.model import load_spec
-from tests.support.spec_files import SMALLEST, spec_file
+from tests.support.spec_files import SMALLEST, spec_file, write
 from trainer.errors import ConfigError
 
 TASK = "from trainer import Task\nclass Demo(Task): ...\n"
-
-
-def write(folder, files):
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return folder
 
 
 def frozen(folder, *overrides, nodes_see_workdir=False):

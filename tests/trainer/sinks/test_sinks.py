@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.hparams import metadata
 from wandb.proto.wandb_internal_pb2 import Record
 
 from tests.support.scraping import endless_run, gated
@@ -74,6 +75,15 @@ def test_tensorboard_has_each_step_once_after_a_resume(tmp_path):
     rewound_after(lambda: copy_to("tensorboard", submission), submission)
     assert board_points(submission.run.url, "train/loss") == [(1, 4.0), (2, 2.0), (3, 1.0)]
     assert board_points(submission.run.url, "validation/dice") == [(2, 0.5)]
+
+
+def test_tensorboard_gets_the_settings_without_the_environment(tmp_path):
+    copy_to("tensorboard", submission := new_submission(tmp_path, args={"sizes": [1, 2]}, env={"A": "b"}))
+    board = EventAccumulator(f"{submission.run.url}/tensorboard").Reload()
+    (content,) = board.PluginTagToContent("hparams").values()
+    settings = metadata.parse_session_start_info_plugin_data(content).hparams
+    assert settings["train.optimizer.lr"].number_value == 1e-3
+    assert (settings["args.sizes"].string_value, "env.A" in settings) == ("[1, 2]", False)
 
 
 @pytest.mark.services
