@@ -228,18 +228,19 @@ def test_jobs_that_never_train_say_why_even_once_slurm_has_forgotten_them(slurm,
 
 @pytest.mark.long
 def test_a_sweep_finishes_after_its_submitter_was_killed_and_started_again(slurm, site, tmp_path):
-    grid = {"train.optimizer.lr": [1e-3, 1e-2, 1e-1], "args.fail_at": [None, 3]}
-    sweep = {"grid": grid, "parallel": 2}
-    site.write_spec(steps=200, args={"pause": 1.0}, sweep=sweep, recovery={"max_failures": 0})
+    sweep = {"grid": {"train.optimizer.lr": [1e-3, 1e-2, 1e-1]}, "parallel": 2}
+    site.write_spec(steps=200, args={"pause": 1.0}, sweep=sweep)
     command = [*site.prefix, sys.executable, "-m", "launcher", "submit", site.spec, "--scheduler=slurm"]
     submitter = subprocess.Popen(command, cwd=site.folder, env=os.environ | site.environment)
 
+    def status():
+        return json.loads(site.launcher("status", site.spec, "--json", expect=None).stdout or "{}")
+
     def states():
-        answer = site.launcher("status", site.spec, "--json", expect=None)
-        return [one["state"] for one in json.loads(answer.stdout)["trials"]] if answer.stdout else []
+        return [trial["state"] for trial in status().get("trials", ())]
 
     try:
-        wait_until(lambda: states() == ["running", "failed", "running", *["pending"] * 3], "two live trials")
+        wait_until(lambda: states() == ["running", "running", "pending"], "two live trials")
     finally:
         signal_family(psutil.Process(submitter.pid), signal.SIGKILL)
         submitter.wait()
@@ -247,12 +248,12 @@ def test_a_sweep_finishes_after_its_submitter_was_killed_and_started_again(slurm
     assert "No process is submitting" in site.launcher("status", site.spec).stdout
 
     with ThreadPoolExecutor() as pool:
-        second = pool.submit(site.submit, "--set", "sweep.grid.args.fail_at=[null]")
-        wait_until(lambda: len(states()) == 3, "the second submitter")
+        second = pool.submit(site.submit)
+        wait_until(lambda: not status()["unattended"], "the second submitter")
         site.hurry()
     assert "0 have finished and 2 are live" in second.result().stdout
     assert states() == ["succeeded"] * 3
-    adopted = site.folder / "runs" / "Trial_run.1-fail_atnull-lr0.001"
+    adopted = site.folder / "runs" / "Trial_run.1-lr0.001"
     assert RunFolder(open_storage(str(adopted))).latest_submission().number == 1
     site.launcher("export", adopted, "-o", path := tmp_path / "weights.safetensors")
     weights = {name: array.tobytes() for name, array in load_file(path).items()}

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import itertools
 import multiprocessing
 import os
@@ -14,6 +15,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
+from trainer import torch_private
 from trainer.config import Config
 from trainer.errors import ConfigError, FatalError
 from trainer.offline.outputs import outputs, task_with_data
@@ -56,6 +58,7 @@ def predict(config: Config, run: str, manifest: Manifest, path: Path, data: str,
 def _in_turn(produce: Callable[[int], Iterator[Any]], count: int) -> Iterator[Iterator[Any]]:
     """One item of each worker after another, until the first has no more."""
     context = multiprocessing.get_context("fork")  # This process has imported torch, and used no device.
+    importlib.import_module(torch_private.COMPILER_MODULE)  # Or each worker's optimizer would, for seconds.
     processes: list[BaseProcess] = []
     pipes: list[Connection] = []
     try:
