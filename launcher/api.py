@@ -35,7 +35,10 @@ class Run:
     """What `launcher submit` would have printed, such as warnings."""
 
     def __init__(self, url: str | os.PathLike[str]) -> None:
-        self._hold(RunFolder(open_storage(os.fspath(url))))
+        """`url` is a folder, an `s3://` URL, or the name of a run in `runs/`."""
+        listed = Path("runs", url)
+        is_name = not Path(url, "submissions").is_dir() and (listed / "submissions").is_dir()
+        self._hold(RunFolder(open_storage(os.fspath(listed if is_name else url))))
 
     def __repr__(self) -> str:
         return f"Run({self.url!r})"
@@ -137,7 +140,7 @@ def submit(
     Mistakes raise `trainer.errors.ConfigError`.
     """
     values = {**(overrides or {}), **({} if name is None else {"name": name})}
-    tree = compose(Spec, spec if isinstance(spec, Mapping) else Path(spec), list(values.items()))
+    tree = compose(Spec, spec if isinstance(spec, Mapping) else Path(spec).expanduser(), list(values.items()))
     if tree.is_sweep:
         raise ConfigError(
             "A sweep is run by `launcher submit`. For one run of it, override `sweep` with None."

@@ -91,8 +91,7 @@ def delete_command(run: str, yes: bool) -> None:
     sweep = find_sweep(run)
     if sweep and sweep.status().state == "running":
         raise ConfigError(f"The sweep {sweep.name} is live. Stop it first with `launcher cancel`.")
-    found = (folder.latest_submission() for folder in sweep.folders()) if sweep else [find_submission(run)]
-    doomed = list(filter(None, found))
+    doomed = sweep.submissions() if sweep else [find_submission(run)]
     size = sum(map(deleting.check_deletable, doomed)) / 2**20
     what = f"the sweep {sweep.name} and its {len(doomed)} runs" if sweep else doomed[0].run.url
     if not yes:

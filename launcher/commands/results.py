@@ -25,6 +25,9 @@ from trainer.run.catalog import Catalog, CheckpointId, Damaged
 from trainer.run.folder import Submission
 from trainer.storage.parallel import parallel_map
 
+_SILENT = "notify=null"
+"""Scoring posts nothing, and so does without the webhook's variable."""
+
 checkpoint_option = click.option(
     "--checkpoint", default="last", show_default=True, help="last, best, best:SCORE or a step."
 )
@@ -141,7 +144,7 @@ def export_command(run: str, output: str, form: str, checkpoint: str, part: str)
     path = Path(output) if form == "huggingface" else file_at(output, f"{part}.safetensors")
     arguments = [str(step), str(path.absolute()), f"--part={part}"]
     if form == "huggingface":
-        _run_with_task(submission, secrets_of(run), "export-pretrained", *arguments)
+        _run_with_task(submission, secrets_of(run, [_SILENT]), "export-pretrained", *arguments)
     else:
         _run_with_torch(["export", submission.run.url, *arguments])
     print(f"Wrote the weights of step {step} to {path}")
@@ -158,7 +161,7 @@ def _for_scoring(run: str, overrides: tuple[str, ...], new_code: bool) -> tuple[
             submission, overrides, {}, lambda _: None, new_code=new_code
         )
     else:
-        spec, workdir, frozen = load_spec(Path(run), overrides), Path(run).parent.resolve(), None
+        spec, workdir, frozen = load_spec(Path(run), [*overrides, _SILENT]), Path(run).parent.resolve(), None
         # How the checkpoint was trained is settled, whatever the file says now.
         flagged = [match[1] for flag in overrides if (match := re.match(r"\s*train\.(\w+)", flag))]
         now = {key: getattr(spec.train, key, None) for key in ("precision", *flagged)}

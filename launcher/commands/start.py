@@ -109,7 +109,11 @@ def submit_command(
     elif draft := submitting.draft(spec, workdir, name, scheduler, attached=attached, frozen=frozen):
         _see_off(submitting.start(draft, scheduler), scheduler, "Submitted", attached=attached)
     else:
-        print(display.printable(str(submitting.Finished.of(spec, workdir))))
+        print(
+            display.printable(
+                str(submitting.Finished.of(spec, Path(frozen.code.home) if frozen else workdir))
+            )
+        )
 
 
 @click.command("fork")
@@ -153,8 +157,10 @@ def _stored_run(reference: str) -> Submission | None:
         return None
     if is_url(reference):
         return finding.find_submission(reference)
-    submission = finding.find_run(reference).latest_submission() if reference else None
-    return submission and submission.unless_refused()
+    if submission := (run := finding.find_run(reference)).latest_submission():
+        return submission.unless_refused()
+    finding.refuse_if_sweep(run)
+    return None
 
 
 def _stored(

@@ -1,10 +1,11 @@
 """Packs the selected files into the same bytes wherever and whenever they are packed."""
 
 import io
+import itertools
 import os
 import tarfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Collection, Iterable, Iterator, Set
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -56,7 +57,7 @@ def freeze(spec: Spec, workdir: Path, *, nodes_see_workdir: bool) -> Frozen:
         )
         with_project, project = files, []
     root = Path(os.path.commonpath([*folders, *(one.folder for one in project)]))
-    archive = _pack(root, with_project | ({entry} if entry else set()))
+    archive = _pack(root, with_project | ({entry} if entry else set()), spec.secrets())
     code = FrozenCode(
         digest=digest_of(archive),
         root=str(root),
@@ -74,8 +75,15 @@ def _with_project(
     if not project:
         return files
     room = limit - sum(max(path.stat().st_size, _SMALLEST_COST) for path in files if path.exists())
-    for chosen in (selection, replace(selection, only_sources=True)):
-        found = (pair for root in project for pair in chosen.files(root.folder, root.names))
+    sources = replace(selection, only_sources=True)
+    for chosen in (selection, sources):
+        found = (
+            pair
+            for root in project
+            for pair in itertools.chain(
+                chosen.files(root.folder, root.names), sources.files(root.folder, root.loose)
+            )
+        )
         if (more := _fitting(room, _costs(found, apart_from=files))) is not None:
             return files | more
     return None
@@ -134,7 +142,7 @@ def _refusal(limit: int, root: Path, sizes: dict[Path, int]) -> str:
     )
 
 
-def _pack(root: Path, files: set[Path]) -> bytes:
+def _pack(root: Path, files: set[Path], secret_names: Collection[str]) -> bytes:
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w", format=tarfile.PAX_FORMAT, encoding="utf-8") as archive:
         for path in sorted(files):
@@ -146,7 +154,7 @@ def _pack(root: Path, files: set[Path]) -> bytes:
                 raise ConfigError(
                     f"Cannot freeze {path}: {error.strerror}. Make it readable, or list it in .gitignore."
                 ) from error
-            if not may_hold_secrets(path, data):
+            if not may_hold_secrets(path, data, secret_names):
                 member = tarfile.TarInfo(path.relative_to(root).as_posix())
                 member.size, member.mode = len(data), 0o755 if executable else 0o644
                 archive.addfile(member, io.BytesIO(data))

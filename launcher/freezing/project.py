@@ -1,17 +1,18 @@
 """The code that a spec's folder does not hold: the packages of the project around it."""
 
-import importlib.machinery
+import contextlib
+import importlib.util
+import itertools
 import os
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from trainer.config.tasks import top_package_of
-from trainer.process.shadowing import OUR_PACKAGES
 
 _MARKS = ("pyproject.toml", "setup.py", "setup.cfg", ".git")
 _NOT_IMPORTED = ("tests", "test", "setup.py", "conftest.py")
+_MOST_ENTRIES_SEEN = 200
 _OUR_ROOT = Path(__file__).resolve().parents[2]
 
 
@@ -21,8 +22,10 @@ class ImportRoot:
 
     folder: Path
     names: frozenset[str]
+    loose: frozenset[str]
+    """Other folders with Python files. They can be imported too, but may well be mostly data."""
     goes_on_path: bool
-    """Not if that would hide an installed package from code that has relied on it."""
+    """Only where it is needed or has been there, since it could hide a module that the code relies on."""
 
 
 def import_roots(home: Path, entry_file: Path | None, entry_module: str | None) -> list[ImportRoot]:
@@ -37,16 +40,16 @@ def import_roots(home: Path, entry_file: Path | None, entry_module: str | None) 
         own = next((place for place in places if place.exists()), None)
     roots = []
     for folder in dict.fromkeys([*([own.parent] if own else []), *folders]):
+        names, loose = _importable_in(folder) if folder in folders else (set(), set())
+        loose = {name for name in loose if not home.is_relative_to(folder / name)}
         is_own = own is not None and own.parent == folder
-        names = {
-            *(_importable_in(folder) if folder in folders else ()),
-            *([own.name] if own and is_own else []),
-        }
+        names |= {own.name} if own and is_own else set()
         # The loader of a task's file finds the package around it by itself.
-        is_needed = is_own and entry_module is not None
-        hides = any(_is_installed_elsewhere(name.removesuffix(".py"), folder) for name in names)
-        if names and folder != home:
-            roots.append(ImportRoot(folder, frozenset(names), is_needed or (folder in folders and not hides)))
+        goes_on_path = (is_own and entry_module is not None) or any(
+            _is_imported_from(folder, name.removesuffix(".py")) for name in names
+        )
+        if (names or loose) and folder != home:
+            roots.append(ImportRoot(folder, frozenset(names), frozenset(loose - names), goes_on_path))
     return roots
 
 
@@ -65,15 +68,34 @@ def _project_of(home: Path) -> Path | None:
     return None if nearest == _OUR_ROOT else nearest
 
 
-def _importable_in(folder: Path) -> Iterator[str]:
-    for path in (*folder.glob("*.py"), *(file.parent for file in folder.glob("*/__init__.py"))):
-        if path.name not in _NOT_IMPORTED:
-            yield path.name
+def _importable_in(folder: Path) -> tuple[set[str], set[str]]:
+    names, loose = set(), set()
+    for path in folder.glob("*"):
+        if path.name in _NOT_IMPORTED or not path.name.removesuffix(".py").isidentifier():
+            continue
+        if path.suffix == ".py" or os.path.isfile(path / "__init__.py"):  # noqa: PTH113 (Path's may raise)
+            names.add(path.name)
+        elif _holds_python(path):
+            loose.add(path.name)
+    return names, loose
 
 
-def _is_installed_elsewhere(name: str, folder: Path) -> bool:
-    if name in OUR_PACKAGES or name in sys.stdlib_module_names:
-        return True
-    elsewhere = [entry for entry in sys.path if entry and Path(entry).resolve() != folder]
-    found = importlib.machinery.PathFinder.find_spec(name, elsewhere)
-    return found is not None and found.origin is not None
+def _holds_python(folder: Path, depth: int = 2) -> bool:
+    """Looks at a few entries only, since it may be a data set."""
+    with contextlib.suppress(OSError), os.scandir(folder) as found:
+        entries = list(itertools.islice(found, _MOST_ENTRIES_SEEN))
+        inner = (Path(one) for one in entries if depth > 1 and one.name.isidentifier() and one.is_dir())
+        return any(one.name.endswith(".py") for one in entries) or any(
+            _holds_python(one, depth - 1) for one in inner
+        )
+    return False
+
+
+def _is_imported_from(folder: Path, name: str) -> bool:
+    """By this process, as through PYTHONPATH or an editable install."""
+    try:
+        found = importlib.util.find_spec(name)
+    except (ImportError, ValueError):
+        return False
+    places = found and (found.submodule_search_locations or [found.origin or ""])
+    return any(place and Path(place).resolve().parent == folder for place in places or ())

@@ -85,15 +85,15 @@ def _is_barred(entry: os.DirEntry[str]) -> bool:
     return any(map(_NEVER.fullmatch, names))
 
 
-def may_hold_secrets(path: Path, data: bytes) -> bool:
+def may_hold_secrets(path: Path, data: bytes, secret_names: Collection[str] = ()) -> bool:
     """A private key under any name, or a spec, whose `env` is stored only with its secrets taken out."""
     if path.suffix == ".py" or len(data) > _LARGEST_INSPECTED:
         return False
     text = data.replace(b"\0", b"")  # So that UTF-16 matches too.
-    return bool(_KEY.search(text) or (_KEY_OF_A_SPEC.search(text) and _is_spec(data)))
+    return bool(_KEY.search(text) or (_KEY_OF_A_SPEC.search(text) and _is_spec(data, secret_names)))
 
 
-def _is_spec(data: bytes) -> bool:
+def _is_spec(data: bytes, secret_names: Collection[str]) -> bool:
     try:
         document = yaml.compose(data, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     except (yaml.YAMLError, RecursionError):
@@ -105,7 +105,7 @@ def _is_spec(data: bytes) -> bool:
         return True
     # This may be a base spec, or a file that the task reads. So it stays, unless it does hold a secret.
     return "webhook" in _entries(entries.get("notify")) or any(
-        name == HIDDEN_VARIABLE or is_secret_variable(name, str(node.value))
+        name in (HIDDEN_VARIABLE, *secret_names) or is_secret_variable(name, str(node.value))
         for name, node in _entries(entries.get("env")).items()
     )
 

@@ -27,10 +27,14 @@ class Compared(Record):
     """Which way each tracked score is better."""
     code: str | None
     parent: Parent | None
+    sweep: str | None
 
     @property
     def name(self) -> str:
         return self.status.name
+
+    def has_parents_best(self, score: str) -> bool:
+        return self.parent is not None and self.status.best[score].step <= self.parent.step
 
     def as_json(self) -> dict[str, Any]:
         shown = {"name", "url", "state", "step", "stopped_early", "validation", "best"}
@@ -67,6 +71,7 @@ def read_runs(folders: Sequence[RunFolder]) -> list[Compared]:
             else {},
             code=record.code and record.code.digest,
             parent=record.parent,
+            sweep=record.trial and record.trial.sweep,
         )
 
     # Threads hide a bucket's latency. On a disk they only fight for the interpreter.
@@ -106,11 +111,12 @@ def order_of(runs: Sequence[Compared], wanted: str | None = None) -> Order | Non
 
 
 def ranked(runs: Sequence[Compared], order: Order | None) -> list[Compared]:
-    """By each run's best value where it has tracked one, else by its last. Those with none come last."""
+    """By each run's own best value where it has tracked one, else by its last. Those with none come last."""
 
     def badness(run: Compared) -> float:
         assert order
         is_tracked = run.modes.get(order.score) == order.mode and order.score in run.status.best
+        is_tracked = is_tracked and not run.has_parents_best(order.score)
         value = run.status.best[order.score].value if is_tracked else run.status.validation.get(order.score)
         return math.inf if value is None else value if order.mode == "min" else -value
 

@@ -13,6 +13,7 @@ from trainer.errors import ConfigError
 from trainer.run.folder import SWEEPS, RunFolder, Submission
 from trainer.storage import Storage, StorageError, open_storage
 
+_NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,99}", re.ASCII)
 _SPECS_NEARBY = ("*.y*ml", "conf*/*.y*ml")
 
 
@@ -25,10 +26,7 @@ def find_run(reference: str, overrides: Sequence[str] = ()) -> RunFolder:
     if is_spec(reference):
         return RunFolder(_entered(*locate_run(Path(reference), overrides)))
     as_path = open_storage(reference)
-    if (
-        not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,99}", reference, re.ASCII)
-        or Path(reference, "submissions").is_dir()
-    ):
+    if not _NAME.fullmatch(reference) or Path(reference, "submissions").is_dir():
         return RunFolder(as_path)
     storage = _storage_with(reference)
     return RunFolder(storage.child(reference) if storage else as_path)
@@ -42,14 +40,27 @@ def find_submission(reference: str, overrides: Sequence[str] = ()) -> Submission
         return submission.unless_refused()
     if is_spec(reference):
         raise ConfigError(f"There is no run at {run.url} yet. Start it with: launcher submit {reference}")
+    refuse_if_sweep(run)
     raise ConfigError(
         f"{reference} is neither a spec file nor a run's folder or name. `launcher list` shows runs."
     )
 
 
-def secrets_of(reference: str) -> dict[str, str]:
+def refuse_if_sweep(run: RunFolder) -> None:
+    location, _, name = run.url.rpartition("/")
+    if (
+        _NAME.fullmatch(name)
+        and not location.endswith(":/")
+        and open_storage(location or "/").list(f"{SWEEPS}/{name}")
+    ):
+        raise ConfigError(
+            f"{name} is a sweep. Name one of its trials, which `launcher status` shows, or submit its spec."
+        )
+
+
+def secrets_of(reference: str, overrides: Sequence[str] = ()) -> dict[str, str]:
     """A run's folder has none."""
-    return load_spec(Path(reference)).secrets() if is_spec(reference) else {}
+    return load_spec(Path(reference), overrides).secrets() if is_spec(reference) else {}
 
 
 def find_storage(reference: str) -> Storage:

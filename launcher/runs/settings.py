@@ -10,6 +10,7 @@ from typing import Any
 
 from launcher.spec.model import Spec
 from trainer.config.reading.reader import LAUNCHER_KEYS
+from trainer.config.script import TASK_KEYS
 from trainer.config.section import flattened
 from trainer.run.folder import Submission
 
@@ -23,14 +24,27 @@ _MOST_IN_WORDS = 5
 def settings_of(submission: Submission) -> Settings:
     """Keys that are newer than the run, or that `fit` does not store, have their defaults."""
     stored = submission.record.spec | submission.config.stored()
-    settings = _comparable(stored, submission.record.workdir)
+    settings = _comparable(stored, home_of(submission))
     return settings | {key: value for key, value in _launcher_defaults().items() if key not in settings}
+
+
+def home_of(submission: Submission) -> Path:
+    """The folder of the spec that its code came with. It may be gone, and its `workdir` another."""
+    record = submission.record
+    return Path(record.code.home if record.code else record.workdir)
 
 
 def differing(runs: Sequence[Settings]) -> list[Settings]:
     """Of each run, the keys in which any two differ. A key that a run lacks is None."""
     keys = dict.fromkeys(key for run in runs for key in run)
-    varied = [key for key in keys if any(run.get(key) != runs[0].get(key) for run in runs)]
+    tasks = [run for run in runs if run.get("task")]
+
+    def varies(key: str) -> bool:
+        """A script has none of a task's keys, which is no news."""
+        among = tasks if key != "task" and key.partition(".")[0] in TASK_KEYS else runs
+        return any(run.get(key) != among[0].get(key) for run in among)
+
+    varied = list(filter(varies, keys))
     return [{key: run.get(key) for key in varied} for run in runs]
 
 
@@ -76,7 +90,7 @@ def _is_telling(end: str) -> bool:
     return word not in ("name", "every") and not word.isdecimal()
 
 
-def _comparable(stored: Mapping[str, Any], workdir: str | Path) -> Settings:
+def _comparable(stored: Mapping[str, Any], workdir: Path) -> Settings:
     """The same project in another folder has the same settings."""
     settings = {key: value for key, value in flattened(stored).items() if key not in ("name", "storage")}
     if os.path.isabs(task := settings.get("task") or ""):  # noqa: PTH117 (it is more than a path)

@@ -123,7 +123,8 @@ def start(
     drafted: Draft, scheduler: Scheduler, *, parent: Parent | None = None, trial: Trial | None = None
 ) -> Submission:
     run, previous, record, launch = drafted
-    record = record.replace(submitter=presence_of(os.getpid()), parent=parent or record.parent, trial=trial)
+    origin = {"parent": parent or record.parent, "trial": trial or record.trial}
+    record = record.replace(submitter=presence_of(os.getpid()), **origin)
     submission = admission.admit(run, previous, record)
     try:
         submission.set_handle(scheduler.submit(launch, submission))

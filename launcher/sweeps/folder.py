@@ -1,6 +1,7 @@
 """A sweep's record in `<storage>/.sweeps/<name>`, and its state, which comes from its trials' folders."""
 
 import time
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +77,20 @@ class SweepFolder:
     def forget_cancel(self) -> None:
         self.storage.delete([_CANCEL])
 
+    def keep_scores_of(self, names: Collection[str]) -> None:
+        """So that no trial is halved for a rival that has been deleted, or is no longer in the spec."""
+        kept = {f"scores/{name}.json" for name in names}
+        self.storage.delete(entry.key for entry in self.storage.list("scores") if entry.key not in kept)
+
+    def is_trial(self, submission: Submission) -> bool:
+        """Another run may have a trial's name."""
+        return submission.record.trial is not None and submission.record.trial.sweep == self.name
+
+    def submissions(self) -> list[Submission]:
+        """The latest of each trial that it has ever submitted."""
+        found = parallel_map(RunFolder.latest_submission, self.folders(), threads=16)
+        return [one for one in found if one and self.is_trial(one)]
+
     def folders(self) -> list[RunFolder]:
         """Of all trials that it has had, submitted or not."""
         record = self.record()
@@ -87,7 +102,7 @@ class SweepFolder:
         record = self.record()
         assert record
         attended, cancelled = record.is_attended, self.is_cancelled()
-        found = {run.name: run for run in read_runs(self.folders())}
+        found = {run.name: run for run in read_runs(self.folders()) if run.sweep == self.name}
         trials = []
         for name, settings in record.trials.items():
             run, error = found.get(name), record.refused.get(name)
@@ -114,8 +129,7 @@ class SweepFolder:
     def cancel(self) -> None:
         """Returns once the live trials have saved, and no further one can start."""
         self.storage.write(_CANCEL, b"")
-        submissions = filter(None, parallel_map(RunFolder.latest_submission, self.folders(), threads=16))
-        parallel_map(_cancel_if_live, list(submissions), threads=64)
+        parallel_map(_cancel_if_live, self.submissions(), threads=64)
         deadline = time.monotonic() + _SECONDS_FOR_THE_SUBMITTER
         while (record := self.record()) and record.is_attended and time.monotonic() < deadline:
             time.sleep(0.2)

@@ -42,6 +42,7 @@ class Submitter:
         )
         self._frozen: dict[object, Frozen] = {}
         self._free_slots = list(range(self._parallel))
+        self._earlier: list[tuple[Submission | None, bool]] = []
         self._said: set[str] = set()
         self._lock = threading.Lock()
 
@@ -62,6 +63,12 @@ class Submitter:
                 f"The sweep {self.folder.name} is being submitted by another process. Follow it with "
                 "`launcher status`, or stop it with `launcher cancel`."
             )
+        self._earlier = parallel_map(self._earlier_submission, self._trials, threads=16)
+        for submission in (one for one, _ in self._earlier if one and not self.folder.is_trial(one)):
+            raise ConfigError(
+                f"{submission.run.url} has the name of a trial, but is no run of this sweep. "
+                "Give the sweep another name."
+            )
         scheduler = self._scheduler(0)
         for spec in (one.spec for one in self._trials):
             if (key := _code_of(spec)) not in self._frozen:
@@ -73,14 +80,15 @@ class Submitter:
         self._record = self._record.replace(former=tuple(sorted(former)))
 
     def run(self) -> None:
-        earlier = parallel_map(self._earlier_submission, self._trials, threads=16)
         live: list[tuple[PlannedTrial, Submission | None]] = []
         unfinished = []
-        for planned, (submission, is_live) in zip(self._trials, earlier, strict=True):
+        for planned, (submission, is_live) in zip(self._trials, self._earlier, strict=True):
             if is_live:
                 live.append((planned, submission))
             elif not (submission and self._is_finished(planned, submission)):
                 unfinished.append((planned, None))
+        self._warn_of_other_code()
+        self.folder.keep_scores_of([one.run.name for one, _ in self._earlier if one])
         self.folder.forget_cancel()
         self._record = self._record.replace(waiting=tuple(planned.spec.name for planned, _ in unfinished))
         done = len(self._trials) - len(live) - len(unfinished)
@@ -112,6 +120,17 @@ class Submitter:
                 f"{settings.in_words(changed)}. To start afresh, give the sweep a new name, or delete it."
             )
         return True
+
+    def _warn_of_other_code(self) -> None:
+        pairs = zip(self._trials, self._earlier, strict=True)
+        older = sum(
+            one.record.code != self._frozen[_code_of(planned.spec)].code for planned, (one, _) in pairs if one
+        )
+        if older:
+            self._say(
+                f"WARNING: The code has changed since {older} of the trials were submitted. Those that are "
+                "submitted now get the new code, and `launcher compare` shows which has which."
+            )
 
     def _see_through(self, planned: PlannedTrial, submission: Submission | None) -> None:
         name = planned.spec.name

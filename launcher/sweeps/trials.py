@@ -47,10 +47,10 @@ def plan_trials(tree: Tree) -> list[PlannedTrial]:
     others = tree.root.value().keys() - _Head.model_fields.keys()
     head = read_tree(_Head, tree, ignored=others)
     sweep = head.sweep
-    for key in (*sweep.grid, *sweep.random):
-        given = tree.root.at(keys := tuple(key.split(".")))
-        if not given.file and tree.root.file and tree.root.value_at(keys) is not None:
-            raise _refusal(tree, keys, "is varied by the sweep; set its values there, or set sweep=null")
+    for key, part in (dict.fromkeys(sweep.grid, "grid") | dict.fromkeys(sweep.random, "random")).items():
+        keys, choices = tuple(key.split(".")), tree.root.at(("sweep", part, key))
+        if tree.root.value_at(keys) is not None and tree.outranks(tree.root.at(keys), choices):
+            raise _refusal(tree, keys, f"is varied by the sweep; give its values under sweep.{part}")
     grid = {key: _listed(tree, "grid", key) for key in sweep.grid}
     planned: dict[str, PlannedTrial] = {}
     for drawn, values in itertools.product(_draws(tree, sweep), itertools.product(*grid.values())):

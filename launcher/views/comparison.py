@@ -38,9 +38,7 @@ def columns(runs: Sequence[Compared], order: Order | None) -> Table:
     statuses, scores = [run.status for run in runs], {}
     for name in score_names(runs, order)[:_MOST_SCORES]:
         if any(name in one.best for one in statuses):
-            scores[f"best {name}"] = [
-                number(one.best[name].value) if name in one.best else "" for one in statuses
-            ]
+            scores[f"best {name}"] = [_best(run, name) for run in runs]
         scores[f"last {name}"] = [
             number(one.validation[name]) if name in one.validation else "" for one in statuses
         ]
@@ -70,3 +68,10 @@ def describe(runs: Sequence[Compared], order: Order | None) -> str:
 
 def state_of(status: RunStatus) -> str:
     return "stopped early" if status.stopped_early and status.state == "succeeded" else status.state
+
+
+def _best(run: Compared, score: str) -> str:
+    if score not in run.status.best:
+        return ""
+    value = number(run.status.best[score].value)
+    return f"{value} (parent's)" if run.has_parents_best(score) else value

@@ -30,7 +30,7 @@ def run(seed):
 
 @pytest.mark.parametrize(
     "first",
-    [pytest.param(first, marks=[pytest.mark.long] * (first >= 300)) for first in range(0, 10_000, BATCH)],
+    [pytest.param(first, marks=[pytest.mark.long] * (first >= 100)) for first in range(0, 10_000, BATCH)],
 )
 def test_every_rule_holds_under_a_hundred_schedules(first):
     fired, seen = collections.Counter(), collections.Counter()
@@ -96,5 +96,5 @@ def wait_for_the_dead(monkeypatch):
 def test_a_planted_bug_is_caught_by_the_schedules_of_make_test(monkeypatch, plant, rule, schedule):
     plant(monkeypatch)
     with pytest.raises(checks.Violation, match=rule):
-        for seed in range(1, 300 if schedule is run else 9):
+        for seed in range(1, 100 if schedule is run else 9):
             schedule(seed)

@@ -1,5 +1,6 @@
 """The three ways to name a task: `file.py:Class`, `module:Class` and a built-in recipe's name."""
 
+import os
 import re
 from pathlib import Path
 
@@ -45,6 +46,11 @@ def relative_import_depth(file: Path) -> int:
     except OSError:
         return 0
     return max(map(len, dots), default=0)
+
+
+def imports(file: Path, package: str) -> bool:
+    statement = rb"(?m)^[ \t]*(from|import)[ \t]+" + re.escape(os.fsencode(package)) + rb"\b"
+    return re.search(statement, file.read_bytes()) is not None
 
 
 def top_package_of(file: Path) -> Path | None:

@@ -23,6 +23,7 @@ _PATIENCE_SECONDS = 60.0
 
 
 class Scores(Record):
+    metric: str = ""
     by_step: dict[int, float | None] = Field(default={})
     """None for one that is not finite."""
 
@@ -69,7 +70,9 @@ class Halver:
 
     def _decide(self, sweep: str, rule: Halving, step: int, score: float) -> bool:
         try:
-            own, rivals = retry_for(lambda: self._exchange(sweep, step, score), _PATIENCE_SECONDS)
+            own, rivals = retry_for(
+                lambda: self._exchange(sweep, rule.metric, step, score), _PATIENCE_SECONDS
+            )
         except (StorageError, DamagedRecord) as error:
             self._events.record(
                 "storage-error", f"The trial goes on without a comparison: {error}", step=step
@@ -81,16 +84,17 @@ class Halver:
         self._events.record("halved", f"The sweep stops this trial: {reason}", step=step)
         return True
 
-    def _exchange(self, sweep: str, step: int, score: float) -> tuple[Scores, list[Scores]]:
+    def _exchange(self, sweep: str, metric: str, step: int, score: float) -> tuple[Scores, list[Scores]]:
         run = self._submission.run
         location, own_key = run.url.rpartition("/")[0], f"{run.name}.json"
         folder = open_storage(f"{location}/{SWEEPS}/{sweep}/scores", self._workload.config.s3)
 
         def read(key: str) -> Scores:
-            return read_record(folder, key, Scores) or Scores()
+            found = read_record(folder, key, Scores)
+            return found if found and found.metric == metric else Scores()
 
         # Those from this step on are of steps that were lost, or of a run of this name that was deleted.
         earlier = {at: one for at, one in read(own_key).by_step.items() if at < step}
-        own = Scores(by_step=earlier | {step: finite_or_none(score)})
+        own = Scores(metric=metric, by_step=earlier | {step: finite_or_none(score)})
         folder.write(own_key, own.encode())
         return own, parallel_map(read, [one.key for one in folder.list() if one.key != own_key], threads=16)

@@ -12,25 +12,19 @@ from trainer.checks.replicas import ReplicaCheck
 from trainer.data.streams import changed_files
 from trainer.devices.runtime import HALVES
 from trainer.distributed.group import Group
-from trainer.errors import ConfigError
 from trainer.loop.initial_weights import load_initial_weights
 from trainer.process.status import WorkerStatus
 from trainer.reporting.flops import peak_tflops
 from trainer.reporting.reporter import Reporter
 from trainer.run.folder import Submission
-from trainer.run.identity import accept_changes, refuse_other_identity
+from trainer.run.identity import RefusedChange, accept_changes, refuse_other_identity
 from trainer.run.journal import Row, read_voided
-from trainer.run.records import INHERITED
 from trainer.storage.retry import retry_for
 from trainer.tensors import shards
 from trainer.training.passes.trial import refuse_lone_samples
 from trainer.training.state import TrainState
+from trainer.training.variations import RATE_IS_STATE, begin_fork, parent_of, refuse_idle_optimizer_keys
 from trainer.training.workload import Workload
-
-_RATE_IS_STATE = (
-    "The new learning rate has no effect, since the checkpoint holds the rates that the task or its "
-    "scheduler has set. Undo the change, and multiply those rates with train.schedule.scale."
-)
 
 
 class Synchronizer:
@@ -151,9 +145,14 @@ class Synchronizer:
     def _start_cold(self, group: Group, restored: Restored | None) -> None:
         workload, config = self._workload, self._workload.config
         notes = []
-        self._refuse_idle_settings(restored)
+        if trial := self._record.trial:
+            refuse_idle_optimizer_keys(trial.settings, self._state)
         if restored:
-            notes = self._resume(restored, group)
+            try:
+                notes = self._resume(restored, group)
+            except RefusedChange as error:
+                parent = parent_of(self._record, restored.manifest)
+                raise error.for_a_fork_of(parent.url) if parent else error from None
         elif config.train.init_from and group.rank == 0:
             for path in load_initial_weights(workload, self._state, config.train.init_from):
                 workload.warn(f"{path} keeps the weights from before train.init_from")
@@ -169,20 +168,6 @@ class Synchronizer:
             self._hand_over(group, source=0, needed=group.rank != 0)
         self._reporter.rewind(restored.manifest.ledger if restored else None)
 
-    def _refuse_idle_settings(self, restored: Restored | None) -> None:
-        """A sweep or a fork whose settings do nothing would pass one experiment off as another."""
-        record, is_forking = self._record, restored and restored.manifest.generation == INHERITED
-        varied = [*(record.trial.settings if record.trial else ())]
-        varied += record.parent.changed if is_forking and record.parent else ()
-        idle = [key for key in varied if f"{key}.".startswith("train.optimizer.")]
-        if idle and not self._state.updaters[0].follows_spec:
-            raise ConfigError(
-                f"{idle[0]} has no effect, since the task has make_optimizer(). Vary one of its `args`, or "
-                "train.schedule.scale, which multiplies the rates."
-            )
-        if restored and is_forking and self._state.has_new_rate_outranked_by(restored.state):
-            raise ConfigError(_RATE_IS_STATE)
-
     def _resume(self, restored: Restored, group: Group) -> list[tuple[str, str]]:
         """Returns the kind and the message of each event to record."""
         manifest, saved = restored
@@ -193,14 +178,10 @@ class Synchronizer:
         probes = (manifest.model_extra or {}).get("probes")
         altered = probes and not changes.data and self.nodes.changes_since(probes, group)
         self._load(saved)
-        if self._state.has_new_rate_outranked_by(saved):
-            self._workload.warn(_RATE_IS_STATE)
-        # A fork leaves its parent's sweep behind, and under new settings gets its patience anew.
-        parent = self._record.parent if manifest.generation == INHERITED else None
-        if parent and (parent.changed or not workload.config.validation.early_stop):
-            self._state.board.stopped_early = False
-            if parent.changed:
-                self._state.board.validations_without_gain = 0
+        if parent := parent_of(self._record, manifest):
+            begin_fork(parent, workload, self._state, saved)
+        elif self._state.has_new_rate_outranked_by(saved):
+            workload.warn(RATE_IS_STATE)
         self._saver.restored(self._state.version, manifest.time)
         notes = [("restored", f"Resuming from the checkpoint of step {manifest.step}")]
         if changes.data:

@@ -28,9 +28,10 @@ def task_with_data(config: Config, data: str) -> Task:
     """`data` is `ATTRIBUTE` or `ATTRIBUTE/NAME`. It takes the place of `val_data`, which the loader reads."""
     task = build_task(config)
     attribute, _, name = data.partition("/")
-    if not (sources := named_sources(getattr(task, attribute, None), attribute)):
+    found = getattr(task, attribute, None)
+    if isinstance(found, nn.Module | str) or not (sources := named_sources(found, attribute)):
         others = [key for key, value in vars(task).items() if key.endswith("_data") and value is not None]
-        raise ConfigError(f"The task has no {attribute}. Name a dataset with --data: {', '.join(others)}.")
+        raise ConfigError(f"The task has no dataset {attribute}. Name one with --data: {', '.join(others)}.")
     if name and name not in sources:
         raise ConfigError(f"The task's {attribute} has no set {name!r}. It has {', '.join(sources)}.")
     task.val_data = {name: sources[name]} if name else sources
@@ -40,6 +41,10 @@ def task_with_data(config: Config, data: str) -> Task:
 def outputs(workload: Workload, rank: int, workers: int) -> Iterator[Columns]:
     """Batches are cut and seeded as in a validation, so no output depends on the number of workers."""
     method, is_own = _method_of(workload.task)
+    if not is_own and rank == 0 and getattr(workload.task, "predict", None) is not None:
+        print(
+            "WARNING: The task's predict does not take (batch, source), so the columns are those of evaluate."
+        )
 
     def own_batches() -> Iterator[MicroBatch]:
         return itertools.islice(_batches(workload), rank, None, workers)

@@ -16,6 +16,7 @@ from trainer.errors import ConfigError
 from trainer.process.loading import build_task
 from trainer.process.status import WorkerStatus
 from trainer.run.catalog import Catalog, Manifest
+from trainer.run.identity import RefusedChange
 from trainer.task import Task
 from trainer.training.state import TrainState
 from trainer.training.validation import validate
@@ -45,7 +46,10 @@ def restored(
     with contextlib.closing(workload.loader):
         saved = read_state(catalog, manifest)
         state = TrainState(workload)
-        state.load_for_scoring(saved)
+        try:
+            state.load_for_scoring(saved)
+        except RefusedChange as error:
+            raise ConfigError(f"The checkpoint does not fit the task: {error.changes}.") from None
         load_weights(workload.task.model, scored_weights(saved))
         del saved
         yield workload, state

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from trainer.config import Config
-from trainer.config.tasks import RECIPES, relative_import_depth, top_package_of
+from trainer.config.tasks import RECIPES, imports, relative_import_depth, top_package_of
 from trainer.errors import ConfigError
 from trainer.process import seeds
 from trainer.process.shadowing import OUR_PACKAGES, holds_module, restore_user_paths
@@ -45,8 +45,6 @@ def import_object(reference: str) -> Any:
     for folder in folders:
         if str(folder) not in sys.path:
             sys.path.insert(0, str(folder))
-    if path and (package := top_package_of(path)) and str(package.parent) not in sys.path:
-        sys.path.append(str(package.parent))  # Last, so that it hides nothing.
     try:
         module = _import_file(path) if path else importlib.import_module(place)
     except (ImportError, AttributeError) as error:
@@ -60,8 +58,11 @@ def import_object(reference: str) -> Any:
 def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise ConfigError(f"{path} does not exist.")
-    # Only where it must, since importing a package runs its `__init__.py`.
-    if relative_import_depth(path) and (package := top_package_of(path)):
+    # Both only where they must, since a package runs its `__init__.py`, and its neighbours may hide a module.
+    package, is_relative = top_package_of(path), relative_import_depth(path) > 0
+    if package and (is_relative or imports(path, package.name)) and str(package.parent) not in sys.path:
+        sys.path.append(str(package.parent))
+    if package and is_relative:
         inner = [part for part in path.relative_to(package).with_suffix("").parts if part != "__init__"]
         return importlib.import_module(".".join([_import_package(package).__name__, *inner]))
     return _import_as(path.stem, path)

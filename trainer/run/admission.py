@@ -83,6 +83,7 @@ def is_finished(previous: Submission, config: RunConfig) -> bool:
 def next_record(
     previous: Submission | None, config: RunConfig, scheduler: str, workdir: os.PathLike[str]
 ) -> Submitted:
+    trial = previous and previous.record.trial
     return Submitted(
         number=previous.number + 1 if previous else 1,
         scheduler=scheduler,
@@ -92,6 +93,7 @@ def next_record(
         inode=volume.inode(config.run_url),
         secret_names=tuple(config.secrets()),
         parent=previous and previous.record.parent,
+        trial=trial and trial.replace(halving=None),  # Who resumes a trial by hand wants it to go on.
     )
 
 

@@ -43,6 +43,12 @@ class RefusedChange(ConfigError):
             f"name (train.init_from can start it from this one's weights).{self.remedy}"
         )
 
+    def for_a_fork_of(self, parent: str) -> ConfigError:
+        return ConfigError(
+            f"A fork keeps its parent's model, optimizer and place in the data, but {self.changes}. To take "
+            f"only the weights, submit a new run whose train.init_from is {parent}.{self.remedy}"
+        )
+
 
 def refuse_changes(before: Mapping[str, Any], now: Mapping[str, Any], *, remedy: str = "") -> None:
     if changes := _changes(before, now):

@@ -61,6 +61,12 @@ class Parent(Record):
     changed: tuple[str, ...] = ()
     """The keys to which the fork gave other values."""
 
+    def without_steps(self, total_steps: int) -> str:
+        return (
+            f"The fork would train no step under its new settings: it starts after step {self.step}, and has "
+            f"{total_steps} in all. Raise train.duration, or choose an earlier --checkpoint."
+        )
+
 
 class Halving(Record):
     metric: str

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
 
 from trainer.checkpoint.saver import Version
 from trainer.checkpoint.weights import plain_name
@@ -17,7 +18,9 @@ from trainer.training.loss_scale import LossScale
 from trainer.training.saved.attributes import Attributes, load_task_state
 from trainer.training.saved.model import ModelState, parameters_of
 from trainer.training.saved.optimizer import is_optimizer, parameters_in
+from trainer.training.saved.schedulers import SchedulerSettings
 from trainer.training.saved.unsaved import hook_watched
+from trainer.training.saved.values import owned
 from trainer.training.scoreboard import Scoreboard
 from trainer.training.update.averaging import Averaging
 from trainer.training.update.updater import Phase, Updater, choose_optimizers
@@ -55,6 +58,9 @@ class TrainState:
             )
         self.updaters, self.phases = list(updaters.values()), list(phases.values())
 
+        returned = {f"#{index}": one.scheduler for index, one in enumerate(self.updaters) if one.scheduler}
+        own = {name: one for name, one in self.attributes.current().items() if isinstance(one, LRScheduler)}
+        self.scheduler_settings = SchedulerSettings(returned | own)
         self._stepped_by_task = {p for one in kept if is_optimizer(one) for p in parameters_in(one)}
         trainable = {parameter for parameter in self._names if parameter.requires_grad}
         self._left_out = trainable - self._optimized() - self._stepped_by_task
@@ -147,6 +153,7 @@ class TrainState:
             **self._model.state_dict(),
             **first,
             "other_optimizers": others,
+            "schedulers_as_built": self.scheduler_settings.as_built,
             "unfrozen": [self._names[p] for p in self.parameters if p not in self._trained_as_built],
             "averaged": self.averaging.state_dict(),
             "scaler": self.scaler.state_dict(),
@@ -170,6 +177,7 @@ class TrainState:
         self.load_for_scoring(saved)
         for updater, one in zip(self.updaters, optimizers, strict=True):
             updater.load_state_dict(one)
+        self.scheduler_settings.as_built = owned(saved.get("schedulers_as_built", {}))
         unfrozen = set(saved.get("unfrozen", ()))
         self._set_trained(self._trained_as_built | {p for p, name in self._names.items() if name in unfrozen})
         self.averaging.load_state_dict(saved.get("averaged", {}))

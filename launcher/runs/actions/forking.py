@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shlex
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +14,7 @@ from launcher.runs import settings, submitting
 from launcher.schedulers.base import Scheduler
 from launcher.spec.model import Spec
 from trainer.config import Config
+from trainer.config.model import Train
 from trainer.config.reading.composing import compose_stored
 from trainer.config.reading.reader import read_tree
 from trainer.config.reading.task_check import check_task
@@ -28,6 +30,7 @@ from trainer.storage import Storage, StorageError, open_storage
 from trainer.storage.parallel import parallel_map
 
 _PARALLEL_COPIES = 4
+_LEFT_BY_A_KILLED_FORK = re.compile(r"code/\w{64}\.tar\.gz|(checkpoints/step-\d+-g0-0|history/00000000)/.*")
 
 
 class Stored(NamedTuple):
@@ -54,6 +57,8 @@ def stored_spec(
     # The folder may have been moved or copied since.
     values = record.spec | {"name": run.name, "storage": run.url.rpartition("/")[0] or "/"}
     tree = compose_stored(Spec, values | {"env": record.spec.get("env", {}) | known}, workdir, overrides)
+    if tree.is_sweep:
+        raise ConfigError("A sweep needs a spec file. Give each run its values with --set.")
     spec = read_tree(Spec, tree)
     for warning in tree.warnings:
         warn(str(warning))
@@ -88,14 +93,15 @@ def fork(
             admission.resolve_against(spec.config(), manifest, spec.resources.most_workers)
         )
     except RefusedChange as error:
-        raise ConfigError(
-            f"A fork keeps its parent's optimizer and place in the data, but {error.changes}. To take only "
-            f"the weights, submit a new run whose train.init_from is {parent.run.url}.{error.remedy}"
-        ) from None
+        raise error.for_a_fork_of(parent.run.url) from None
+    changed = settings.changes(parent, spec, settings.home_of(parent) if stored.frozen else stored.workdir)
+    origin = Parent(url=parent.run.url, step=manifest.step, changed=tuple(changed))
+    assert spec.train
+    _refuse_idle_changes(origin, parent, spec.train)
     storage = open_storage(spec.run_url, spec.s3)
     if storage.url == parent.run.url:
         raise ConfigError(f"The fork needs another name than {parent.run.name}.")
-    _make_room(storage)
+    _make_room(storage, origin)
     draft = submitting.draft(spec, stored.workdir, name, scheduler, attached=attached, frozen=stored.frozen)
     assert draft
     try:
@@ -104,27 +110,38 @@ def fork(
         with contextlib.suppress(StorageError):
             storage.delete_all()
         raise
-    changed = tuple(settings.changes(parent, spec, stored.workdir))
-    return submitting.start(
-        draft, scheduler, parent=Parent(url=parent.run.url, step=manifest.step, changed=changed)
-    )
+    return submitting.start(draft, scheduler, parent=origin)
 
 
-def _make_room(storage: Storage) -> None:
+def _refuse_idle_changes(origin: Parent, parent: Submission, train: Train) -> None:
+    """The workers refuse those that only the task can tell."""
+    if "train.init_from" in origin.changed:
+        raise ConfigError("A fork has its parent's weights, so train.init_from would have no effect.")
+    progress = parent.run.last_progress()
+    is_at_the_end = progress is not None and progress.total_steps == origin.step
+    if (
+        is_at_the_end
+        and origin.changed
+        and "train.duration" not in origin.changed
+        and not train.allow_new_data
+    ):
+        raise ConfigError(origin.without_steps(origin.step))
+
+
+def _make_room(storage: Storage, origin: Parent) -> None:
     run = RunFolder(storage)
     if earlier := run.latest_submission():
-        outcome = earlier.outcome()
-        if not (earlier.record.parent and outcome and outcome.state == "failed") or run.last_progress():
+        outcome, was = earlier.outcome(), earlier.record.parent
+        is_same_start = was is not None and (was.url, was.step) == (origin.url, origin.step)
+        if not (is_same_start and outcome and outcome.state == "failed") or run.last_progress():
             raise ConfigError(
                 f"{run.url} exists already. Choose another name, or resume that run with: "
                 f"launcher submit {shlex.quote(run.url)}"
             )
-        storage.delete_all()  # A fork that failed before its first step has nothing of its own.
-    # What a fork that was killed has left is written over, or is cleared by the first save.
-    keys = [entry.key for entry in storage.list()]
-    if any(not key.startswith(("code/", "checkpoints/", "history/")) for key in keys):
+        # It has failed before its first step, and so holds nothing but copies.
+    elif not all(_LEFT_BY_A_KILLED_FORK.fullmatch(entry.key) for entry in storage.list()):
         raise ConfigError(f"{run.url} holds files of something else. Choose another name.")
-    storage.delete(one.manifest_key for one in Catalog(storage).committed())
+    storage.delete(entry.key for entry in storage.list())
 
 
 def _inherit(catalog: Catalog, manifest: Manifest, storage: Storage) -> None:

@@ -68,17 +68,18 @@ def test_an_edit_to_the_package_does_not_reach_a_run_that_was_submitted(tmp_path
     assert "edited" in (tmp_path / "mine/words.py").read_text()
 
 
-def test_packages_and_modules_are_frozen_and_the_rest_of_the_project_is_not(tmp_path):
-    result, names = frozen(tmp_path, PROJECT | {"src/more/__init__.py": "", "mine/.env": ""})
-    assert names == PROJECT.keys() - {"pyproject.toml", "data/big.bin", "tests/__init__.py"} | {
-        "src/more/__init__.py"
-    }
-    assert result.code.import_roots == (str(tmp_path), str(tmp_path / "src"))
+def test_code_is_frozen_and_the_rest_of_the_project_is_not(tmp_path):
+    more = {"src/more/__init__.py": "", "loose/deep/tool.py": ""}
+    result, names = frozen(tmp_path, PROJECT | more | {"mine/.env": "", "loose/table.csv": ""})
+    assert names == PROJECT.keys() - {"pyproject.toml", "data/big.bin", "tests/__init__.py"} | more.keys()
+    assert result.code.import_roots == (str(tmp_path),)
 
 
-def test_a_project_never_hides_an_installed_package_from_a_task_outside_it(tmp_path):
-    files = PROJECT | {"numpy/__init__.py": "", "configs/own.py": "class Task: ..."}
+def test_a_project_joins_the_path_of_a_task_outside_it_only_if_it_is_on_the_users(tmp_path, monkeypatch):
+    files = PROJECT | {"configs/own.py": "class Task: ..."}
     assert frozen(tmp_path, files, "task=own.py:Task")[0].code.import_roots == ()
+    monkeypatch.syspath_prepend(tmp_path)
+    assert frozen(tmp_path, files, "task=own.py:Task")[0].code.import_roots == (str(tmp_path),)
 
 
 def test_a_project_that_is_too_big_never_stops_a_submit(tmp_path):

@@ -3,9 +3,11 @@ import re
 
 import pytest
 
+from launcher.runs.finding import find_submission
 from tests.support.commands import invoke
 from tests.support.written_runs import ended, new_submission, train_row, validation_row, write_rows
 from trainer.errors import ConfigError
+from trainer.run.records import Parent
 
 TRACKED = {"best": [{"metric": "dice", "mode": "max"}]}
 MARKUP = "<script>alert(1)</script>"
@@ -70,3 +72,9 @@ def test_a_submit_that_finds_other_settings_says_how_to_fork_or_start_afresh(run
     assert "has finished. A longer" in invoke("submit", "spec.yaml").stdout
     said = invoke("submit", "spec.yaml", "--set", "args.same=2").stdout
     assert "args.same was 1 and is now 2" in said and "launcher fork" in said and "launcher delete" in said
+
+
+def test_a_fork_is_not_credited_with_its_parents_best(runs):
+    record = (submission := find_submission("b")).record.replace(parent=Parent(url="elsewhere", step=50))
+    submission.storage.write("submission.json", record.encode())
+    assert order("runs") == "abc" and "0.9 (parent's)" in invoke("compare", "runs").stdout

@@ -6,8 +6,12 @@ import signal
 import pytest
 
 from launcher import Run
+from tests.support.commands import invoke
 from tests.support.runs import assert_same_bits, wait_until
 from tests.support.scripts import as_script
+from tests.support.written_runs import ended, new_submission
+from trainer.errors import ConfigError
+from trainer.storage import open_storage
 
 TRIAL = """
 import os, pathlib, sys, time
@@ -42,6 +46,11 @@ def test_a_failed_trial_stops_no_other_and_a_second_submit_resumes_and_adds(make
     assert states(run) == ("failed", ["failed", "succeeded", "cancelled", "cancelled"])
 
     run.change(sweep={"grid": {"env.KIND": ["held", "new", "good"]}})
+    (scores := open_storage(f"{run.spec['storage']}/.sweeps/probe/scores")).write(
+        "probe-KIND_bad.json", b"{}"
+    )
+    scores.write("probe-KIND_good.json", b"{}")
+    run.append_to_task("\n# Edited")
     run.start()
     run.wait_for(lambda: len(run.noted("started")) == 4, "the resumed trial")
     script = run.path.with_name(run.spec["script"][0])
@@ -50,6 +59,17 @@ def test_a_failed_trial_stops_no_other_and_a_second_submit_resumes_and_adds(make
     assert states(run) == ("succeeded", ["succeeded"] * 3)
     assert run.noted("started") == [f"{kind} frozen" for kind in ("bad", "good", "held", "held", "new")]
     assert len(json.loads(run.launcher("compare", "--json").stdout)) == 4
+    assert [entry.key for entry in scores.list()] == ["probe-KIND_good.json"]
+    assert "The code has changed since 2 of the trials" in run.output()
+    with pytest.raises(ConfigError, match="probe is a sweep"):
+        invoke("logs", run.folder.url)
+
+
+def test_a_run_that_only_has_a_trials_name_is_not_taken_over(make_run):
+    run = sweep_of(make_run, ["good"], parallel=1)
+    ended(new_submission(run.spec["storage"], "probe-KIND_good"), {})
+    with pytest.raises(ConfigError, match="is no run of this sweep"):
+        invoke("submit", run.path)
 
 
 @pytest.mark.long

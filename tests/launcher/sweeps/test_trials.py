@@ -103,3 +103,12 @@ def test_a_flag_changes_a_sweeps_values_but_not_the_key_itself(tmp_path):
     assert [one.spec.name for one in trials(tmp_path, sweep, "sweep.grid.train.seed=[5]")] == ["run-seed5"]
     with pytest.raises(ConfigError, match=r"--set train\.seed=5: train\.seed: is varied by the sweep"):
         trials(tmp_path, sweep, "train.seed=5")
+
+
+def test_a_spec_may_drop_an_axis_of_its_base_but_not_give_it_a_value_that_would_be_ignored(tmp_path):
+    (tmp_path / "base.yaml").write_text(SMALLEST + "sweep: {grid: {train.seed: [1, 2], train.ema: [0.9]}}")
+    own = "extends: base.yaml\ntrain: {seed: 5}\n"
+    with pytest.raises(ConfigError, match=r"spec\.yaml:2: train\.seed: is varied by the sweep"):
+        trials(tmp_path, own, base="")
+    (only,) = trials(tmp_path, own + "sweep: {grid: {train.seed: null}}", base="")
+    assert (only.spec.name, only.spec.train.seed) == ("run-ema0.9", 5)

@@ -96,11 +96,12 @@ def test_a_worker_that_dies_leaves_the_earlier_file_and_no_other(folder):
     assert [path.read_text() for path in (folder / "dying").iterdir()] == ["earlier"]
 
 
-def test_without_a_predict_of_our_kind_the_columns_are_those_of_evaluate(folder):
+def test_without_a_predict_of_our_kind_the_columns_are_those_of_evaluate(folder, capsys):
     columns = columns_of(
         folder, predict=lambda x: x, evaluate=lambda b, _: {"loss": b.mean(), "id": b[:, 0].long()}
     )
     assert {name: column.tolist() for name, column in columns.items()} == {"id": [0, 1, 2]}
+    assert "does not take (batch, source)" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -112,7 +113,8 @@ def test_without_a_predict_of_our_kind_the_columns_are_those_of_evaluate(folder)
             "'a' as one entry for each of the batch's 3 samples",
         ),
         ({"predict": lambda batch, _: {"a": batch.mean()}}, "'a' as one entry for each"),
-        ({"data": "test_data"}, "no test_data. Name a dataset with --data: train_data, val_data"),
+        ({"data": "test_data"}, "no dataset test_data. Name one with --data: train_data, val_data"),
+        ({"data": "model"}, "no dataset model"),
         ({"data": "val_data/c"}, "no set 'c'. It has a, b"),
     ],
 )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from trainer.config.credentials import HIDDEN_VARIABLE
 from trainer.config.problems import Problem
 from trainer.config.reading.document import Node, node_of, read_document
 from trainer.config.reading.overrides import Override, first_key, spelled_out, with_override
@@ -28,6 +29,14 @@ class Tree:
     problems: Sequence[Remark] = ()
     bad_flags: Sequence[str] = ()
     warnings: Sequence[Remark] = ()
+    files: Sequence[Path] = ()
+    """A later one outranks an earlier one."""
+
+    def outranks(self, node: Node, other: Node) -> bool:
+        """Whether it comes from a later file, or from a flag."""
+        ranks = {file: rank for rank, file in enumerate(self.files)}
+        own, others = (ranks[one.file] if one.file else len(self.files) for one in (node, other))
+        return own > others
 
     @property
     def is_sweep(self) -> bool:
@@ -66,19 +75,22 @@ def _completed(model: type[Section], root: Node, bases: "_Bases", overrides: Seq
     variables = Substitution()
     root = _rebased(variables.applied_to(root), model, bases.folder)
     problems = [*bases.problems, *variables.problems]
-    return Tree(model, root, bases.folder, problems, bad_flags, variables.warnings)
+    return Tree(model, root, bases.folder, problems, bad_flags, variables.warnings, bases.merged)
 
 
 class _Bases:
     def __init__(self, model: type[Section], folder: Path) -> None:
         self._model, self.folder = model, folder
         self.problems: list[Remark] = []
+        self.merged: list[Path] = []
         self._files = 0
 
     def read(self, path: Path, trail: tuple[Path, ...]) -> Node:
         root, problems = read_document(path)
         self.problems += [Remark(root.at(problem.keys), problem) for problem in problems]
-        return self.under(root, (*trail, path))
+        root = self.under(root, (*trail, path))
+        self.merged.append(path)
+        return root
 
     def under(self, root: Node, trail: tuple[Path, ...]) -> Node:
         """The mapping with what it extends merged in. Of several bases, the later one wins."""
@@ -119,11 +131,18 @@ def _merged(base: Node, own: Node, expected: Any) -> Node:
     below, above = spelled_out(base, expected).content, spelled_out(own, expected).content
     if not (isinstance(below, dict) and isinstance(above, dict)):
         return own
-    changed = {
-        key: _merged(below[key], node, expected_at(expected, [key])) if key in below else node
-        for key, node in above.items()
-    }
-    return replace(own, content=below | changed)
+    merged = dict(below)
+    for key, node in above.items():
+        inner = expected_at(expected, [key])
+        if key not in below:
+            merged[key] = node
+        elif node.value() is None and inner is not Any:  # In `args`, null is a value.
+            del merged[key]
+        elif key == HIDDEN_VARIABLE:  # What a base hides stays hidden.
+            merged[key] = replace(node, content=f"{below[key].content} {node.content}")
+        else:
+            merged[key] = _merged(below[key], node, inner)
+    return replace(own, content=merged)
 
 
 def _rebased(node: Node, expected: Any, folder: Path, is_path: bool = False) -> Node:

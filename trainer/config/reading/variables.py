@@ -35,20 +35,22 @@ class Substitution:
     def __init__(self) -> None:
         self.problems: list[Remark] = []
         self.warnings: list[Remark] = []
-        self._webhooks: set[str] = set()
-        """Variables that are secrets because `notify` names them."""
+        self._declared: set[str] = set()
+        """Variables that are secrets because `notify` names them, or `env` lists them."""
         self._hidden: list[str] = []
         """Entries of `env` that are secrets because of where their values come from."""
 
     def applied_to(self, root: Node, keys: Keys = ()) -> Node:
-        self._webhooks = {match["name"] for match in _REFERENCE.finditer(str(root.value_at(_WEBHOOK)))}
+        listed = str(root.value_at(("env", HIDDEN_VARIABLE)) or "").split()
+        self._declared = {match["name"] for match in _REFERENCE.finditer(str(root.value_at(_WEBHOOK)))}
+        self._declared.update(listed)
         root = self._below(root, keys)
         if self._hidden and isinstance(root.content, dict):
             env = root.content["env"]
             assert isinstance(env.content, dict)
-            names = [*str(env.value_at((HIDDEN_VARIABLE,)) or "").split(), *self._hidden]
-            listed = {HIDDEN_VARIABLE: replace(env, content=" ".join(dict.fromkeys(names)), quoted=True)}
-            root = replace(root, content=root.content | {"env": replace(env, content=env.content | listed)})
+            names = [*listed, *self._hidden]
+            hidden = {HIDDEN_VARIABLE: replace(env, content=" ".join(dict.fromkeys(names)), quoted=True)}
+            root = replace(root, content=root.content | {"env": replace(env, content=env.content | hidden)})
         return root
 
     def _below(self, node: Node, keys: Keys) -> Node:
@@ -90,7 +92,7 @@ class Substitution:
             return default.strip()
         if re.search("[\ud800-\udfff]", value):
             raise ValueError(f"{name} has bytes that are not text; set it as UTF-8")
-        if (is_secret_variable(name, value) or name in self._webhooks) and keys[0] != "notify":
+        if (is_secret_variable(name, value) or name in self._declared) and keys[0] != "notify":
             if keys[0] != "env" or len(keys) != 2 or not isinstance(keys[1], str):
                 raise ValueError(
                     f"{name} looks like a secret, and this key is stored with the run; pass it under `env`, "

@@ -36,15 +36,15 @@ def placed_like(saved: Any, current: Any, device: torch.device | None) -> Any:
 
 def evolved(now: Mapping[str, Any], as_built: Mapping[str, Any]) -> dict[str, Any]:
     """What has changed while running. The rest are settings, which are the next submit's to choose."""
-    return {key: value for key, value in now.items() if key not in as_built or _differs(value, as_built[key])}
+    return {key: value for key, value in now.items() if key not in as_built or differs(value, as_built[key])}
 
 
-def _differs(value: Any, built: Any) -> bool:
+def differs(value: Any, built: Any) -> bool:
     """A tensor always does, since looking would be a wait for its device."""
     if isinstance(value, Tensor | np.ndarray) or isinstance(built, Tensor | np.ndarray):
         return True
     if isinstance(value, dict) and isinstance(built, dict):
-        return value.keys() != built.keys() or any(_differs(value[key], built[key]) for key in value)
+        return value.keys() != built.keys() or any(differs(value[key], built[key]) for key in value)
     if isinstance(value, list | tuple) and isinstance(built, list | tuple):
-        return len(value) != len(built) or any(map(_differs, value, built))
+        return len(value) != len(built) or any(map(differs, value, built))
     return value is not built and bool(value != built)

@@ -23,15 +23,17 @@ FORMAT_1 = Path(__file__).parents[3] / "trainer/checkpoint/format-1"
 
 
 class Stepped(Tokens):
-    def __init__(self, lr=0.1):
+    def __init__(self, lr=0.1, gamma=0.9):
         super().__init__()
-        self.lr = lr
+        self.lr, self.gamma = lr, gamma
 
     def make_optimizer(self):
         return torch.optim.SGD(self.model.parameters(), self.lr, momentum=0.9)
 
     def make_scheduler(self, optimizer):
-        return torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9)
+        return torch.optim.lr_scheduler.ChainedScheduler(
+            [torch.optim.lr_scheduler.StepLR(optimizer, 1, self.gamma)]
+        )
 
 
 @pytest.fixture(autouse=True)
@@ -105,6 +107,13 @@ def test_a_rate_that_would_do_nothing_is_refused_and_its_remedy_works(make_run):
     rates = [row["lr"]["0"] for row in read_history(submission.run.storage) if row["kind"] == "train"]
     assert rates == pytest.approx([0.1 * 0.9**4, 0.1 * 0.9**9, 0.01 * 0.9**14, 0.01 * 0.9**19])
 
+    train(submission := fork(run.folder, "10", "args.gamma=0.5", name="steeper"), Stepped)
+    assert read_history(submission.run.storage)[2]["lr"]["0"] == pytest.approx(0.1 * 0.9**10 * 0.5**4)
+    with pytest.raises(ConfigError, match="would train no step"):
+        train(fork(run.folder, "10", "train.duration=5 steps", name="short"), Stepped)
+    with pytest.raises(ConfigError, match="exists already"):
+        fork(run.folder, "20", name="short")
+
     run.change(train={"duration": "21 steps"})
     run.fit_task(Stepped, lr=0.01)
     assert any("rate has no effect" in event["message"] for event in read_events(run.folder.storage))
@@ -122,6 +131,9 @@ def test_a_run_that_stopped_early_goes_on_in_a_fork_with_new_settings(make_run):
     ("arguments", "name", "words"),
     [
         (["last", "train.seed=1"], "fork", "place in the data, but train.seed was 0 and is now 1"),
+        (["last", "train.optimizer.lr=1"], "fork", "would train no step"),
+        (["last", "train.init_from=."], "fork", "init_from would have no effect"),
+        (["last", "sweep.grid.train.seed=[1]"], "fork", "A sweep needs a spec file"),
         (["7"], "fork", "The run has steps 3"),
         (["last"], "probe", "needs another name"),
         (["last"], "../out", "must be safe as a folder's name"),
@@ -130,7 +142,7 @@ def test_a_run_that_stopped_early_goes_on_in_a_fork_with_new_settings(make_run):
 )
 def test_a_fork_that_is_refused_leaves_everything_as_it_was(make_run, arguments, name, words):
     (run := make_run(steps=3)).fit()
-    (runs := open_storage(run.spec["storage"])).write("notes/mine.txt", b"")
+    (runs := open_storage(run.spec["storage"])).write("notes/checkpoints/mine.pt", b"")
     before = runs.list()
     with pytest.raises(ConfigError, match=words):
         fork(run.folder, *arguments, name=name)

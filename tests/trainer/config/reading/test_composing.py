@@ -5,12 +5,14 @@ import json
 import pytest
 import yaml
 
+from launcher.freezing.freezer import freeze
 from launcher.freezing.selection import may_hold_secrets
 from launcher.schedulers.containers import node_variables
 from launcher.spec.model import load_spec, locate_run
 from tests.support.commands import invoke
 from tests.support.spec_files import SMALLEST, refusal, spec_file, write
 from trainer.config.credentials import secret_masker
+from trainer.config.reading.reader import config_from
 from trainer.errors import ConfigError
 
 BASE = """\
@@ -195,8 +197,30 @@ def test_what_validate_prints_is_a_spec_with_the_same_settings(tmp_path):
 
 
 def test_a_sweep_is_not_trained_as_one_run_by_torchrun(tmp_path):
-    from trainer.config.reading.reader import config_from
-
     assert "is a sweep" in refusal(tmp_path, SMALLEST + "sweep: {grid: {train.seed: [1, 2]}}")
     with pytest.raises(ConfigError, match="extends: is only for"):
         config_from(yaml.safe_load(SMALLEST) | {"extends": "base.yaml"})
+
+
+def test_null_takes_a_bases_value_away_but_is_a_value_in_args(tmp_path):
+    write(tmp_path, {"base.yaml": SMALLEST + "  seed: 3\nenv: {A: 1, B: 2}\nargs: {x: 1}"})
+    spec = load_spec(
+        spec_file(tmp_path, "extends: base.yaml\ntrain: {seed: null}\nenv: {A: null}\nargs: {x: null}")
+    )
+    assert (spec.train.seed, spec.env, spec.args) == (0, {"B": "2"}, {"x": None})
+
+
+def test_what_a_base_or_its_spec_hides_is_hidden_everywhere(tmp_path, monkeypatch):
+    write(
+        tmp_path,
+        {
+            "a.yaml": SMALLEST + "env: {LAUNCHER_HIDDEN: DSN, DSN: unguessable}",
+            "b.yaml": "env: {LICENCE: unguessable}",
+        },
+    )
+    path = spec_file(tmp_path, "extends: [a.yaml, b.yaml]\nenv: {LAUNCHER_HIDDEN: LICENCE}")
+    assert (spec := load_spec(path)).secrets().keys() == {"DSN", "LICENCE"}
+    assert b"unguessable" not in freeze(spec, tmp_path, nodes_see_workdir=False).archive
+    monkeypatch.setenv("DSN", "unguessable")
+    with pytest.raises(ConfigError, match="DSN looks like a secret"):
+        load_spec(path, ["args.x=${env:DSN}"])
