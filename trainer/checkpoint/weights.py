@@ -1,8 +1,6 @@
 """A model's weights alone: from a file or another run, and out to a file."""
 
-import contextlib
 import io
-import os
 import pickle
 from collections import Counter
 from collections.abc import Iterator, Mapping, Set
@@ -20,6 +18,7 @@ from trainer.config.values import is_url
 from trainer.errors import ConfigError
 from trainer.run.catalog import Catalog, Manifest
 from trainer.storage import StorageError, open_storage
+from trainer.storage.directory.outputs import written_whole
 from trainer.tensors.codec import leaves
 
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar")
@@ -104,16 +103,8 @@ def export(catalog: Catalog, manifest: Manifest, path: Path, part: str = "model"
     prefix = part if isinstance(state, Tensor) else ""
     # Copies, because safetensors refuses tensors that share memory, as tied weights do.
     tensors = {plain_name(name): value.clone() for name, value in _tensors_in(state, prefix)}
-    unfinished = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        unfinished.write_bytes(safetensors.torch.save(tensors, {"format": "pt"}))
-        unfinished.replace(path)
-    except OSError as error:
-        raise ConfigError(f"Cannot write {path}: {error.strerror}.") from error
-    finally:
-        with contextlib.suppress(OSError):
-            unfinished.unlink()
+    with written_whole(path) as file:
+        file.write(safetensors.torch.save(tensors, {"format": "pt"}))
     return others
 
 

@@ -5,7 +5,6 @@ import functools
 import importlib
 import itertools
 import multiprocessing
-import os
 import signal
 import sys
 import traceback
@@ -23,6 +22,7 @@ from trainer.offline.restoring import gpus_here, restored
 from trainer.offline.rows import format_of
 from trainer.run.catalog import Catalog, Manifest
 from trainer.storage import StorageError, open_storage
+from trainer.storage.directory.outputs import written_whole
 
 
 def predict(config: Config, run: str, manifest: Manifest, path: Path, data: str, workers: int | None) -> None:
@@ -40,18 +40,9 @@ def predict(config: Config, run: str, manifest: Manifest, path: Path, data: str,
         with restored(config, catalog, manifest, make_task, rank=rank, workers=count) as (workload, _):
             yield from map(form.encode, outputs(workload, rank, count))
 
-    unfinished = path.with_name(f".{path.name}.{os.getpid()}")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with _in_turn(batches_of, count) as batches, unfinished.open("wb") as file:
-            form.write(batches, file)
-        unfinished.replace(path)
-    except OSError as error:
-        raise ConfigError(f"Cannot write {path}: {error.strerror}.") from error
-    finally:
-        with contextlib.suppress(OSError):
-            unfinished.unlink()
+    with _in_turn(batches_of, count) as batches, written_whole(path) as file:
+        form.write(batches, file)
 
 
 @contextlib.contextmanager
