@@ -14,7 +14,6 @@ from trainer.checkpoint.weights import plain_name
 from trainer.errors import ConfigError
 from trainer.run.identity import refuse_changes
 from trainer.tensors import shards
-from trainer.training.loss_scale import LossScale
 from trainer.training.saved.attributes import Attributes, load_task_state
 from trainer.training.saved.model import ModelState, parameters_of
 from trainer.training.saved.optimizer import is_optimizer, parameters_in
@@ -23,6 +22,7 @@ from trainer.training.saved.unsaved import hook_watched
 from trainer.training.saved.values import owned
 from trainer.training.scoreboard import Scoreboard
 from trainer.training.update.averaging import Averaging
+from trainer.training.update.loss_scale import LossScale
 from trainer.training.update.updater import Phase, Updater, choose_optimizers
 from trainer.training.workload import Workload
 

@@ -24,7 +24,7 @@ from trainer.devices.runtime import Runtime
 from trainer.distributed.group import Group
 from trainer.errors import ConfigError
 from trainer.training.buffers import Buffers
-from trainer.training.loss_scale import LossScale
+from trainer.training.update.loss_scale import LossScale
 from trainer.training.workload import Workload
 
 READS = {"item", "tolist", "cpu", "numpy", "__float__", "__int__", "__bool__", "__index__", "__format__"}
