@@ -13,6 +13,7 @@ import launcher
 from components.worker import drill_notes
 from launcher.spec.starter import write_starter
 from tests.support.runs import assert_same_bits
+from tests.support.written_runs import ended, new_submission
 from trainer.errors import ConfigError
 
 
@@ -68,6 +69,12 @@ def test_a_mistake_raises_and_writes_nothing(make_run, overrides, words):
     with pytest.raises(ConfigError, match=words):
         launcher.submit((probe := make_run()).path, overrides)
     assert not Path(probe.spec["storage"]).exists()
+
+
+def test_a_run_is_found_by_its_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ended(new_submission(tmp_path / "runs", "first"), {"loss": 0.5})
+    assert launcher.Run("first").status().validation == {"loss": 0.5}
 
 
 def test_the_optuna_example_scores_its_runs_and_finds_them_again(tmp_path, monkeypatch):

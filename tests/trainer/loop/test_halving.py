@@ -11,9 +11,10 @@ from tests.support.tasks.probe import Probe
 from tests.support.tasks.small import Tokens
 from trainer.config.reading.composing import compose
 from trainer.errors import ConfigError
-from trainer.loop.halving import verdict
+from trainer.loop.halving import Scores, verdict
 from trainer.run.journal import read_events
 from trainer.run.records import Halving
+from trainer.storage import open_storage
 
 RULE = Halving(metric="accuracy", mode="max", after=2, factor=2)
 
@@ -75,3 +76,11 @@ def test_a_sweep_over_an_optimizer_that_the_task_does_not_use_is_refused(make_ru
 
     with pytest.raises(ConfigError, match=r"train\.optimizer\.lr has no effect"):
         train(next(submissions(make_run(sweep={"grid": {"train.optimizer.lr": [1, 2]}}))), Own)
+
+
+def test_a_rivals_scores_of_another_metric_stop_no_trial(make_run):
+    best = {"every": "5 steps", "best": [{"metric": "loss", "mode": "min"}]}
+    run = make_run(validation=best, sweep={"grid": {"train.optimizer.lr": [0.01]}, "halving": {"after": 2}})
+    rival = Scores(metric="error", by_step={5: -9.0, 10: -9.0})
+    open_storage(f"{run.spec['storage']}/.sweeps/probe/scores").write("probe-rival.json", rival.encode())
+    assert train(next(submissions(run)), Probe).progress.step == 30

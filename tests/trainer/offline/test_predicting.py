@@ -86,6 +86,11 @@ def test_rows_are_the_scored_models_outputs_in_order_on_any_number_of_workers(fo
     assert rows["noise"][50:] == columns_of(folder)["noise"].tolist()
 
 
+def test_scoring_does_without_the_webhooks_variable(folder):
+    write(folder, {"notifying.yaml": 'extends: spec.yaml\nnotify: {webhook: "${env:UNSET_HOOK_URL}"}'})
+    assert json.loads(launcher("evaluate", "notifying.yaml", "--json", cwd=folder).stdout)["validation"]
+
+
 def test_a_worker_that_dies_leaves_the_earlier_file_and_no_other(folder):
     write(folder, {"dying/rows.jsonl": "earlier"})
     arguments = ("-o", "dying/rows.jsonl", "--workers=2", "--set=args.dies_at=13")
