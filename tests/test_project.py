@@ -101,6 +101,7 @@ def test_the_code_in_the_task_guide_runs(tmp_path, monkeypatch):
     assert (tmp_path / "runs" / "parity" / "summary.json").exists()
 
 
+@pytest.mark.services
 def test_the_guide_from_one_run_to_many_works_as_it_is_written(tmp_path):
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     environment.pop("RUNS", None)
@@ -170,7 +171,7 @@ def test_each_snippet_of_the_porting_guide_trains_and_resumes_to_the_same_bits(t
 @pytest.mark.parametrize(
     ("name", "steps", "score", "least"),
     [
-        ("gan", 700, "recognised", 0.5),
+        pytest.param("gan", 700, "recognised", 0.5, marks=pytest.mark.long),
         ("diffusion", 300, "recognised", 0.7),
         ("contrastive", 15, "recall_at_5", 0.1),
     ],

@@ -87,6 +87,7 @@ def test_a_worker_may_die_in_a_step_a_validation_a_save_and_a_regroup(make_run):
     assert_same_bits(run.state("20"), calm.state("20"))
 
 
+@pytest.mark.services
 @pytest.mark.parametrize("role", ["coordinator", pytest.param("member", marks=pytest.mark.long)])
 def test_a_frozen_or_stuck_worker_is_replaced_and_named(make_run, role):
     run = make_run(

@@ -45,6 +45,7 @@ def test_the_first_restart_is_immediate_and_later_ones_back_off():
     assert [backoff_seconds(crashes) for crashes in (1, 2, 3, 4, 10_000)] == [0, 0.5, 1, 2, 30]
 
 
+@pytest.mark.services
 def test_a_repeating_exception_ends_the_run_everywhere_and_status_leads_with_it(make_run):
     faults = [{"at": "loss", "step": 7, "do": "raise", "times": 1000}]
     run = make_run(resources={"nodes": 2}, args={"faults": faults}, recovery={"max_failures": 2})

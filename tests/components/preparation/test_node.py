@@ -49,6 +49,7 @@ def submitted(run, **changes):
     return run.folder.add_submission(record.replace(code=frozen.code, **changes))
 
 
+@pytest.mark.services
 def test_edits_reach_only_the_next_submit_and_the_run_outlives_its_folder(make_run, temporary):
     run = make_run(held=True, steps=40, task="task.py:Reader")
     home = run.path.parent

@@ -112,7 +112,9 @@ def test_a_detached_run_can_be_followed_and_cancelled(make_run):
     assert "is not live" in run.launcher("cancel").stdout
 
 
-@pytest.mark.parametrize(("bitwise", "workers_after"), [(False, 3), (True, 2)])
+@pytest.mark.parametrize(
+    ("bitwise", "workers_after"), [(False, 3), pytest.param(True, 2, marks=pytest.mark.long)]
+)
 def test_a_run_killed_with_sigkill_and_resubmitted_ends_bit_identical(make_run, bitwise, workers_after):
     settings = {
         "train": {"bitwise": bitwise},

@@ -18,7 +18,7 @@ def test_a_short_soak_of_every_fault_ends_bit_identical(make_run, monkeypatch):
     assert not run.processes() and run.status() is None
 
 
-@pytest.mark.services
+@pytest.mark.long
 def test_the_run_names_the_node_of_each_ailment_and_ends_bit_identical(make_run, monkeypatch):
     monkeypatch.setattr("tests.support.runs.PATIENCE", 300)
     kinds = [word for kind in AILMENTS for word in ("--kind", kind)]
@@ -28,7 +28,7 @@ def test_the_run_names_the_node_of_each_ailment_and_ends_bit_identical(make_run,
     assert {blow["fault"] for blow in findings["blows"] if "node" in blow["found"]} == set(AILMENTS)
 
 
-@pytest.mark.services
+@pytest.mark.long
 def test_a_drill_finds_randomness_that_the_trainer_cannot_see(make_run):
     run = make_run()
     task = run.path.parent / "probe.py"

@@ -35,6 +35,7 @@ def states(run):
     return status["state"], [trial["state"] for trial in status["trials"]]
 
 
+@pytest.mark.services
 def test_a_failed_trial_stops_no_other_and_a_second_submit_resumes_and_adds(make_run):
     run = sweep_of(make_run, ["bad", "good", "held", "late"], parallel=1)
     run.start()

@@ -24,6 +24,7 @@ OFTEN = {"every": "5 steps"}
 services = pytest.mark.services
 
 
+@services
 @pytest.mark.parametrize("store", ["directory", pytest.param("minio_bucket", marks=pytest.mark.long)])
 def test_a_crash_at_any_storage_operation_of_a_save_leaves_a_whole_checkpoint(make_run, request, store):
     place = {} if store == "directory" else {"storage": request.getfixturevalue(store).url}
@@ -131,6 +132,7 @@ def test_a_really_full_disk_is_waited_out(make_run, tmp_path):
         subprocess.run(["umount", "--lazy", disk], check=True)
 
 
+@services
 def test_a_whole_run_lives_on_s3_and_no_secret_gets_there(make_run, moto_bucket):
     secret = "hf_0123456789abcdef"
     run = make_run(

@@ -130,6 +130,9 @@ def test_a_listing_is_sorted_deep_and_relative(storage):
     assert entry.modified == pytest.approx(time.time(), abs=600)
 
 
+@pytest.mark.parametrize(
+    "bucket", ["directory", pytest.param("moto", marks=pytest.mark.long), *REAL_SERVERS], indirect=True
+)
 def test_more_than_a_thousand_objects_are_listed_and_deleted(storage):
     names = [f"{index:04}" for index in range(1010)]
     for name in names:

@@ -60,6 +60,7 @@ def proxy(server, tmp_path, monkeypatch):
         yield proxy
 
 
+@pytest.mark.long
 def test_a_waiting_submit_and_followed_logs_outlast_dropped_connections(server, proxy, make_run, tmp_path):
     volumes = [{"path": str(tmp_path), "claim": "shared"}]
     run = make_run(held=True, image="train:1", kubernetes={"volumes": volumes})
