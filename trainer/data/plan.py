@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cached_property, lru_cache, partial
@@ -252,13 +252,17 @@ def _order(shape: SourceShape, seed: int) -> Any:
 
 
 def validation_batches(source: str, length: int, size: int, cap: int | None, seed: int) -> list[MicroBatch]:
+    return list(iter_validation_batches(source, length, size, cap, seed))
+
+
+def iter_validation_batches(
+    source: str, length: int, size: int, cap: int | None, seed: int
+) -> Iterator[MicroBatch]:
     """A capped set is evenly spaced, since datasets are often sorted by class."""
     kept = min(length, cap or length)
-    indices = [position * length // kept for position in range(kept)]
-    return [
-        MicroBatch("val", source, indices[start : start + size], seeds.derive(seed, "val", source, start))
-        for start in range(0, kept, size)
-    ]
+    for start in range(0, kept, size):
+        indices = [position * length // kept for position in range(start, min(start + size, kept))]
+        yield MicroBatch("val", source, indices, seeds.derive(seed, "val", source, start))
 
 
 @lru_cache

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from trainer.config import Config
-from trainer.data.plan import MicroBatch
+from trainer.data.plan import MicroBatch, iter_validation_batches
 from trainer.data.sources import named_sources
 from trainer.errors import ConfigError
 from trainer.inspection.hooks import takes
-from trainer.process import seeds
 from trainer.process.loading import build_task
 from trainer.task import Task
 from trainer.training.validation import batch_size_of, computing, evaluating
@@ -63,9 +62,7 @@ def outputs(workload: Workload, rank: int, workers: int) -> Iterator[Columns]:
 def _batches(workload: Workload) -> Iterator[MicroBatch]:
     for name, source in workload.val_sources.items():
         length, size = len(source.dataset), batch_size_of(workload, name)
-        for start in range(0, length, size):
-            seed = seeds.derive(workload.config.train.seed, "val", name, start)
-            yield MicroBatch("val", name, list(range(start, min(start + size, length))), seed)
+        yield from iter_validation_batches(name, length, size, None, workload.config.train.seed)
 
 
 def _method_of(task: Task) -> tuple[Callable[[Any, str], Any], bool]:
