@@ -16,6 +16,7 @@ from components.preparation.versions import check_version
 from trainer.config.model import S3, Config
 from trainer.config.values import is_url
 from trainer.errors import ConfigError, FatalError
+from trainer.process.shadowing import import_path
 from trainer.run.catalog import Catalog
 from trainer.run.code import PATH_VARIABLE
 from trainer.run.folder import Submission
@@ -130,8 +131,7 @@ def _unpacking() -> Iterator[None]:
 def _enter(workdir: str, copy: CodeCopy | None) -> None:
     if copy:
         # A folder of the project that is on the path (by PYTHONPATH, or an editable install) is frozen too.
-        listed = [os.environ.get(name, "").split(os.pathsep) for name in ("PYTHONPATH", "LAUNCHER_USER_PATH")]
-        entries = [Path(workdir, entry).resolve() for entry in (*listed[0], *listed[1], *sys.path) if entry]
+        entries = [Path(workdir, entry).resolve() for entry in import_path()]
         on_path = filter(None, (copy.find(str(entry)) for entry in entries))
         twins = dict.fromkeys([copy.home, *on_path, *copy.import_roots])
         os.environ.update({"LAUNCHER_CODE": str(copy.home), PATH_VARIABLE: os.pathsep.join(map(str, twins))})

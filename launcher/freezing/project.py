@@ -4,11 +4,11 @@ import contextlib
 import importlib.util
 import itertools
 import os
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 from trainer.config.tasks import top_package_of
+from trainer.process.shadowing import import_path
 
 _MARKS = ("pyproject.toml", "setup.py", "setup.cfg", ".git")
 _NOT_IMPORTED = ("tests", "test", "setup.py", "conftest.py")
@@ -55,8 +55,7 @@ def import_roots(home: Path, entry_file: Path | None, entry_module: str | None) 
 
 def _project_of(home: Path) -> Path | None:
     """The nearest folder that is marked as one, or is on the import path. Else the one above `configs/`."""
-    listed = [os.environ.get(name, "").split(os.pathsep) for name in ("PYTHONPATH", "LAUNCHER_USER_PATH")]
-    on_path = {Path(entry).resolve() for entry in (*listed[0], *listed[1], *sys.path) if entry}
+    on_path = {Path(entry).resolve() for entry in import_path()}
     too_wide = Path(os.path.realpath(os.path.expanduser("~")))  # noqa: PTH111 (Path's raises for a nameless user)
     above = [folder for folder in (home, *home.parents) if not too_wide.is_relative_to(folder)]
     found = [

@@ -19,6 +19,12 @@ def holds_module(folder: Path, name: str) -> bool:
     return folder.resolve() != ours and ((folder / f"{name}.py").is_file() or (folder / name).is_dir())
 
 
+def import_path() -> list[str]:
+    """With the folders that were taken off it."""
+    listed = [os.environ.get(name, "").split(os.pathsep) for name in ("PYTHONPATH", "LAUNCHER_USER_PATH")]
+    return [entry for entry in (*listed[0], *listed[1], *sys.path) if entry]
+
+
 def restore_user_paths() -> None:
     hidden = os.environ.get("LAUNCHER_USER_PATH", "").split(os.pathsep)
     sys.path.extend(entry for entry in hidden if entry and entry not in sys.path)
