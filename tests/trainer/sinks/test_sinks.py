@@ -102,6 +102,8 @@ def test_wandb_stays_one_run_with_each_step_once_after_a_resume(tmp_path):
     rewound_after(lambda: copy_to("wandb", submission), submission)
     runs, rows = wandb_runs(submission.run.url)
     assert len({(run.run_id, run.project, run.display_name) for run in runs}) == 1 < len(runs)
+    settings = {item.key: json.loads(item.value_json) for item in runs[0].config.update}
+    assert settings["train"]["batch_size"] == 4 and "env" not in settings
     assert [row["step"] for row in rows if "train/loss" in row] == [1, 2, 3]
     assert [(row["step"], row["validation/dice"]) for row in rows if "validation/dice" in row] == [(2, 0.5)]
 
