@@ -47,12 +47,8 @@ def find_submission(reference: str, overrides: Sequence[str] = ()) -> Submission
 
 
 def refuse_if_sweep(run: RunFolder) -> None:
-    location, _, name = run.url.rpartition("/")
-    if (
-        _NAME.fullmatch(name)
-        and not location.endswith(":/")
-        and open_storage(location or "/").list(f"{SWEEPS}/{name}")
-    ):
+    name, is_bucket = run.name, run.location.endswith(":/")
+    if _NAME.fullmatch(name) and not is_bucket and open_storage(run.location).list(f"{SWEEPS}/{name}"):
         raise ConfigError(
             f"{name} is a sweep. Name one of its trials, which `launcher status` shows, or submit its spec."
         )

@@ -1,4 +1,4 @@
-"""Finds runs, and works out their state from the folder and, while it matters, from the scheduler."""
+"""Works out a run's state from its folder and, while it matters, from the scheduler."""
 
 import time
 from typing import Any

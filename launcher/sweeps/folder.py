@@ -141,11 +141,10 @@ def find_sweep(reference: str) -> SweepFolder | None:
     if is_spec and not is_sweep(Path(reference)):
         return None
     run = finding.find_run(reference)
-    location, _, name = run.url.rpartition("/")
-    is_root = not name or location.endswith(":/")
+    is_root = not run.name or run.location.endswith(":/")
     if is_root or (not is_spec and run.storage.folders("submissions")):
         return None
-    if (sweep := SweepFolder(open_storage(location or "/"), name)).record():
+    if (sweep := SweepFolder(open_storage(run.location), run.name)).record():
         return sweep
     if is_spec:
         raise ConfigError(

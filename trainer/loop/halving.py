@@ -86,8 +86,8 @@ class Halver:
 
     def _exchange(self, sweep: str, metric: str, step: int, score: float) -> tuple[Scores, list[Scores]]:
         run = self._submission.run
-        location, own_key = run.url.rpartition("/")[0], f"{run.name}.json"
-        folder = open_storage(f"{location}/{SWEEPS}/{sweep}/scores", self._workload.config.s3)
+        own_key = f"{run.name}.json"
+        folder = open_storage(f"{run.location}/{SWEEPS}/{sweep}/scores", self._workload.config.s3)
 
         def read(key: str) -> Scores:
             found = read_record(folder, key, Scores)

@@ -247,7 +247,9 @@ class RunFolder:
     def __init__(self, storage: Storage) -> None:
         self.storage: Storage = GuardedStorage(storage, self._refuse_if_deleted)
         self.url = storage.url
-        self.name = storage.url.rpartition("/")[2]
+        above, _, self.name = storage.url.rpartition("/")
+        self.location = above or "/"
+        """The spec's `storage`, which holds this run, others and their sweeps."""
         self.found_deleted = False
         """What the last look found. Every write takes one."""
         self._tied_to: Submitted | None = None

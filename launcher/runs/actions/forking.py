@@ -55,7 +55,7 @@ def stored_spec(
     workdir = Path(record.workdir) if Path(record.workdir).is_dir() else Path.cwd()
     known = {name: os.environ[name] for name in record.secret_names if name in os.environ} | dict(secrets)
     # The folder may have been moved or copied since.
-    values = record.spec | {"name": run.name, "storage": run.url.rpartition("/")[0] or "/"}
+    values = record.spec | {"name": run.name, "storage": run.location}
     tree = compose_stored(Spec, values | {"env": record.spec.get("env", {}) | known}, workdir, overrides)
     if tree.is_sweep:
         raise ConfigError("A sweep needs a spec file. Give each run its values with --set.")
