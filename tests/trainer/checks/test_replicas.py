@@ -25,7 +25,9 @@ def test_a_hook_with_unseeded_noise_is_refused_after_the_first_step(make_run):
 
 def test_a_flipped_bit_in_one_of_two_fails_the_run_and_is_in_no_checkpoint(make_run):
     train_ailing(run := make_run(checkpoint=SAVED), 2, "flipped bit", ["node1"])
-    assert run.status().error.finding == "model/2.weight" and max(run.checkpoint_steps()) in (5, 10)
+    assert run.status().error.finding == "model/2.weight"
+    # The bit flips after step 12. The save of step 10 slips to 11 or beyond if that of step 5 is slow.
+    assert 5 <= max(run.checkpoint_steps()) < 12
 
 
 def test_a_difference_of_rounding_is_mended(make_run):
