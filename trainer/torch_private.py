@@ -13,18 +13,22 @@ from torch.utils.data import DataLoader
 
 COMPILER_MODULE = "torch._dynamo"
 
+foreach_add_ = torch._foreach_add_
 foreach_copy_ = torch._foreach_copy_
 foreach_lerp_ = torch._foreach_lerp_
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
 is_profiling = torch._C._autograd._profiler_enabled
 
+_ONE = torch.ones((), device="cpu")
+"""On CPUs a plain number would be made into a tensor for each one that it is added to."""
+
 
 def fused_adam_step(group: Mapping[str, Any], parameters: Sequence[Tensor], states: Sequence[Any]) -> None:
     """One update of a fused Adam's or AdamW's parameter group."""
     means, squares, steps = ([state[key] for state in states] for key in ("exp_avg", "exp_avg_sq", "step"))
     kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
-    torch._foreach_add_(steps, 1)
+    foreach_add_(steps, _ONE, alpha=1) if steps[0].is_cpu else foreach_add_(steps, 1)
     kernel(
         list(parameters),
         [parameter.grad for parameter in parameters],  # type: ignore[misc]

@@ -27,7 +27,7 @@ from components.rendezvous.messages import (
     parse_members,
     sign,
 )
-from components.rendezvous.network import Node, interface_of
+from components.rendezvous.network import Node, Promptness, interface_of
 from components.rendezvous.signing import Key, SignedStore, Written
 from components.rendezvous.transport import BackendStore, Transport
 from trainer.distributed import nccl_settings
@@ -50,6 +50,7 @@ class Context:
     reported_address: str | None = None
     coordinator_misses: Counter[str] = field(default_factory=Counter)
     taken_for_dead: set[str] = field(default_factory=set)
+    promptness: Promptness = field(default_factory=Promptness)
 
 
 class Generation:
@@ -63,6 +64,8 @@ class Generation:
         self.verdict = Verdict(cause="lost")
         self.decided, self.ended, self.newcomers = threading.Event(), threading.Event(), threading.Event()
         self.unreachable = False
+        self.is_held_up: Callable[[], bool] = lambda: False
+        """Whether this member's training is waiting for others."""
         self.given_up: str | None = None
         """Why its coordinator, if this member is it, will never close the roster."""
         # The coordinator's id tells this generation from its namesake in a copy of the run's folder.
@@ -211,12 +214,10 @@ class Generation:
         for member in itertools.cycle(members):
             if self.ended.wait(self.context.rules.probe_seconds / 2):
                 return None
-            answers = (
-                self.context.network.living(member.node) for _ in range(MISSES) if not self.ended.is_set()
-            )
-            living = next((answer for answer in answers if answer is not None), None)
-            if living is None:
-                return self.propose(self._silence_of(member.node))
+            misses = 0
+            while (living := self._probe(member.node)) is None:
+                if (misses := misses + 1) >= self._misses_for_silence(member.node) or self.ended.is_set():
+                    return self.propose(self._silence_of(member.node, misses))
             if member.id not in living:
                 return self.propose(Verdict(cause="lost", gone=(member.id,)))
         return None
@@ -225,7 +226,7 @@ class Generation:
         context, coordinator = self.context, self._coordinator
         misses, lease, unrenewed = context.coordinator_misses, None, 0
         while not self.ended.is_set():
-            living = context.network.living(coordinator.node)
+            living = self._probe(coordinator.node)
             if living is not None and coordinator.id in living:
                 misses[coordinator.id], unrenewed, self.unreachable = 0, 0, False
                 self._reached.set()
@@ -243,6 +244,8 @@ class Generation:
                     return self.end(self._silence_of(coordinator.node))
                 earlier, lease = lease, ask_for_lease(context.run.storage, self.number)
                 unrenewed = unrenewed + 1 if lease == earlier and misses[coordinator.id] > 1 else 0
+            if unrenewed >= (enough := self._misses_for_silence(coordinator.node)):
+                return self.end(self._silence_of(coordinator.node, enough + 1))
             if misses[coordinator.id] >= MISSES:
                 # A living coordinator keeps the run unless it is left with a minority.
                 if unrenewed >= MISSES - 1 or (lease and lease.size and 2 * lease.size < context.last_size):
@@ -251,10 +254,21 @@ class Generation:
                     self._report_unreachable(coordinator.node)
         return None
 
-    def _silence_of(self, node: Node) -> Verdict:
+    def _probe(self, node: Node) -> frozenset[str] | None:
+        started, context = time.monotonic(), self.context
+        living = context.network.living(node)
+        share = (time.monotonic() - started) / context.rules.probe_seconds
+        context.promptness.note(node.id, None if living is None else share)
+        return living
+
+    def _misses_for_silence(self, node: Node) -> int:
+        is_hurried = self.is_held_up() and self.context.promptness.is_prompt(node.id)
+        return self.context.rules.hurried_misses if is_hurried else MISSES
+
+    def _silence_of(self, node: Node, misses: int = MISSES) -> Verdict:
         members = self.roster.members if self.roster else (*self.invitation.expected, self._coordinator)
         gone = tuple(member.id for member in members if member.node.id == node.id)
-        seconds = self.context.rules.heartbeat_timeout
+        seconds = misses * self.context.rules.probe_seconds
         return Verdict(cause="silent", detail=f"{self._pair(node)} for {seconds:g} s", gone=gone)
 
     def _report_unreachable(self, node: Node) -> None:

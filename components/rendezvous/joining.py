@@ -11,7 +11,10 @@ from components.rendezvous.signing import fetch_key
 from components.rendezvous.transport import Transport
 from trainer.errors import FatalError
 from trainer.run.folder import RunFolder
+from trainer.storage.parallel import parallel_map
 from trainer.storage.retry import retry_for
+
+_MOST_ASKED = 16
 
 
 class Rendezvous:
@@ -43,6 +46,16 @@ class Rendezvous:
     @property
     def current(self) -> Generation | None:
         return self._current
+
+    def is_state_held(self, trained_in: int) -> bool:
+        """Whether a living member has the run's state. `trained_in` is a generation that has reported it."""
+        invitation = self._run.generation_claim(number := self._run.latest_generation(), Invitation)
+        if not invitation or invitation.submission != self._submission:
+            return False
+        holders = [one for one in invitation.expected if one.since is not None or number == trained_in]
+        nodes = list(dict.fromkeys(member.node for member in holders))[:_MOST_ASKED]
+        answers = parallel_map(self.context.network.living, nodes, threads=_MOST_ASKED)
+        return any(one.id in (living or ()) for living in answers for one in holders)
 
     def join(
         self, giving_up: Callable[[], bool] = lambda: False, *, abandon: Callable[[], bool] = lambda: False

@@ -12,6 +12,8 @@ from trainer.run.records import Claim, Record
 
 MISSES = 5
 """A heartbeat timeout is this many probes in a row. Counting, not timing, keeps a thawed process calm."""
+HURRIED_SECONDS, LONGEST_HURRIED_TIMEOUT = 2.0, 5.0
+"""The silence that is enough while training waits. Who raises the timeout expects longer ones, though."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,12 @@ class Rules:
     @property
     def probe_seconds(self) -> float:
         return self.heartbeat_timeout / MISSES
+
+    @property
+    def hurried_misses(self) -> int:
+        if self.heartbeat_timeout > LONGEST_HURRIED_TIMEOUT:
+            return MISSES
+        return min(MISSES, math.ceil(HURRIED_SECONDS / self.probe_seconds))
 
 
 class Member(Record):

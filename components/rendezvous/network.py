@@ -6,6 +6,7 @@ for dead, a dead one is known at once, and only a frozen or cut-off node has to 
 
 import contextlib
 import ipaddress
+import math
 import os
 import secrets
 import selectors
@@ -180,3 +181,24 @@ class Network:
         if node.id not in self._routes:
             self.living(node)
         return self._routes.get(node.id)
+
+
+class Promptness:
+    """Tells nodes whose silence is news from those that are under load, and so are often slow to answer."""
+
+    SLOW_SHARE, REMEMBERED_SECONDS = 0.25, 600.0
+
+    def __init__(self) -> None:
+        self._missed: set[str] = set()
+        self._slow_at: dict[str, float] = {}
+
+    def note(self, node: str, share: float | None) -> None:
+        """`share` is how much of a probe's time the answer took, or None if there was none."""
+        if share is None:
+            return self._missed.add(node)
+        if share > self.SLOW_SHARE or node in self._missed:
+            self._slow_at[node] = time.monotonic()
+        return self._missed.discard(node)
+
+    def is_prompt(self, node: str) -> bool:
+        return time.monotonic() - self._slow_at.get(node, -math.inf) > self.REMEMBERED_SECONDS

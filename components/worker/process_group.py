@@ -44,6 +44,7 @@ def connect(
     )
     if group.size == 1:
         return group
+    generation.is_held_up = lambda: group.waiting_since is not None
     finished, errors = threading.Event(), list[Exception]()
 
     def make() -> None:

@@ -22,7 +22,8 @@ from trainer.loop.deadline import watch_grace_period
 from trainer.loop.trainer import Exit, Observer, Trainer
 from trainer.process.loading import build_task
 from trainer.process.status import Stop, WorkerStatus
-from trainer.run.folder import Submission
+from trainer.run.folder import DamagedRecord, Submission
+from trainer.storage import StorageError
 from trainer.storage.publisher import Publisher
 from trainer.training.workload import Workload
 
@@ -42,7 +43,7 @@ class Worker:
         transport: Transport | None = None,
     ) -> None:
         self._config = config = submission.task_config
-        self._status = status
+        self._submission, self._status = submission, status
         status.expect(config.recovery.slow_timeout)
         runtime = set_up_process(config, assignment.local_rank, assignment.workers_on_host)
         check_health(runtime.device)
@@ -84,6 +85,7 @@ class Worker:
             self._config.recovery.grace_period, status, self._trainer.voter, self._give_up, done
         )
         try:
+            self._warm_up()
             return self._train_in_groups()
         except StateDiscarded:
             return exit_codes.LEFT  # Its agent starts another in its place.
@@ -96,6 +98,14 @@ class Worker:
             raise
         finally:
             done.set()
+
+    def _warm_up(self) -> None:
+        """Only beside others. At a start all are slow at once, and one must keep its state as built."""
+        self._status.wait_for_others()
+        with contextlib.suppress(StorageError, DamagedRecord):
+            progress = self._submission.progress()
+            if progress and self._rendezvous.is_state_held(progress.generation):
+                self._trainer.warm_up(max(1, progress.step))
 
     def _give_up(self) -> None:
         """From another thread."""

@@ -2,12 +2,15 @@
 
 import json
 
+import pytest
 import torch
 
 from launcher.drill.faults import ALL_FAULTS
 from launcher.gpus import visible_gpus
 from tests.gpu.device import ON_GPU, RESOURCES, assert_is_the_device, on_three_nodes
 from tests.support.groups import train_probe_on
+from tests.support.runs import assert_same_bits
+from tests.trainer.copying.test_handover import KILL, LARGE, cancel_after_the_join
 
 
 def test_a_drill_with_every_kind_of_fault_ends_bit_identical(make_run, monkeypatch, record_property):
@@ -25,6 +28,20 @@ def test_a_drill_with_every_kind_of_fault_ends_bit_identical(make_run, monkeypat
     assert_is_the_device(findings["device"])
     assert findings["passed"] and findings["identical"]
     assert {blow["fault"] for blow in findings["blows"]} == set(ALL_FAULTS)
+
+
+@pytest.mark.long
+def test_a_large_state_reaches_a_newcomer_during_a_step(make_run, monkeypatch):
+    train = {"schedule": "constant"}
+    run = make_run(steps=10**6, train=train, args=LARGE | KILL)
+    on_three_nodes(run, monkeypatch)
+    run.change(recovery={"join_window": "2m"})
+    run.start()
+    run.wait_for(run.faults_fired, "the kill")
+    cancel_after_the_join(run)
+
+    calm = make_run(steps=run.last_step(), train=train, args=LARGE, resources=RESOURCES)
+    assert_same_bits(run.state(), train_probe_on(1, calm).state())
 
 
 def test_survivors_of_a_kill_during_an_all_reduce_go_on_in_their_processes(make_run, monkeypatch):

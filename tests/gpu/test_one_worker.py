@@ -11,6 +11,7 @@ from tests.gpu.device import ON_GPU, RESOURCES, assert_is_the_device
 from tests.support.groups import fit_on
 from tests.support.runs import LAUNCH, assert_same_bits, merged
 from tests.support.tasks.small import Tokens, plain_pytorch
+from tests.trainer.copying.test_handover import LARGE
 from tests.trainer.idioms.plain_loop import train_plainly
 from tests.trainer.idioms.test_idioms import IDIOMS, assert_like_the_plain_loop, spec_of
 from trainer.tensors import shards
@@ -45,12 +46,13 @@ def test_it_matches_a_plain_loop_on_a_cpu(make_run):
 
 
 def test_a_killed_worker_resumes_to_the_same_bits(make_run):
+    """The state is large enough for its routine saves to be copied beside a step."""
     settings = {
         "train": {"precision": "fp16", "loader_workers": 2},
-        "checkpoint": {"permanent_every": "5 steps"},
+        "checkpoint": {"every": "5 steps"},
     }
     calm, run = (
-        make_run(resources=RESOURCES, args={"faults": faults}, **settings)
+        make_run(resources=RESOURCES, args=LARGE | {"faults": faults}, **settings)
         for faults in ([], [{"at": "loss", "step": 17, "do": "kill"}])
     )
     calm.submit()

@@ -3,9 +3,12 @@
 import hashlib
 import json
 
+import torch
+
 from components.rendezvous.messages import Roster
 from tests.simulation.task import STEPS, weights_by_step
 from trainer.run.catalog import CheckpointId
+from trainer.tensors import shards
 
 ONE_GROUP = "at most one group commits"
 NEWEST_WINS = "the newest state wins"
@@ -65,12 +68,14 @@ class Checks:
                 self._stale.add(found)
             self._manifests[found] = json.loads(self._objects[key])
             self._require_whole(found)
+            self._require_untorn(found)
         elif found and found in self._manifests:
             self._require_whole(found)
         elif found and found.generation < self._latest_generation:
             self._finished_late.add(found)
 
     def deleted(self, key):
+        require(not key.startswith("checkpoints/frozen/"), NOTHING_LOST, f"{key} was deleted")
         if (found := CheckpointId.of_key(key)) not in self._manifests:
             return
         self._require_whole(found)
@@ -99,11 +104,21 @@ class Checks:
     def _present(self):
         return {found for found in self._manifests if found.manifest_key in self._objects}
 
+    def _require_untorn(self, found):
+        if found in self._manifests:
+            keys = (found.key_of(stored["name"]) for stored in self._manifests[found]["objects"])
+            saved = shards.join(
+                torch.frombuffer(bytearray(self._objects[key]), dtype=torch.uint8) for key in keys
+            )
+            weights = [tensor.tolist() for tensor in saved["model"].values()]
+            is_right = weights == [weights_by_step()[found.step], [1, 1]] and saved["step"] == found.step
+            require(is_right, NOTHING_LOST, f"{found.folder} does not hold the weights of its step")
+
     def _require_whole(self, found):
         # To the later group it was unfinished. No rule counts on it, so its steps must be saved elsewhere.
         cleared = found in self._stale and max(self._manifests).generation > found.generation
         for stored in self._manifests[found]["objects"] if found.manifest_key in self._objects else ():
-            data = self._objects.get(f"{found.folder}/{stored['name']}", b"")
+            data = self._objects.get(found.key_of(stored["name"]), b"")
             whole = hashlib.sha256(data).hexdigest() == stored["sha256"]
             require(whole or cleared, NOTHING_LOST, f"{found.folder} lacks its {stored['name']}")
             if not whole:

@@ -132,9 +132,10 @@ class Node:
 
 
 class Cluster:
-    def __init__(self, seed, script=None, **changes):
+    def __init__(self, seed, script=None, *, as_if_large=None, **changes):
         """A `script` is called with the cluster in place of the random faults. `changes` alter the spec."""
         self.seed, self.kernel, self._script = seed, Kernel(seed), script
+        self.as_if_large = seed % 2 and not script if as_if_large is None else as_if_large
         self.config = Config.model_validate(
             merged(_choose_spec(self.kernel.random, large=seed % LARGE_EVERY == 0), changes)
         )
@@ -154,6 +155,7 @@ class Cluster:
             self.kernel.installed(),
             mock.patch.object(training, "build_task", lambda _: self.kernel.process.task),
             contextlib.redirect_stdout(self),
+            _taken_for_large() if self.as_if_large else contextlib.nullcontext(),
         ):
             for name in self.names:
                 Node(self, name)
@@ -205,6 +207,18 @@ class Cluster:
             self.log(f"{self.kernel.process.member_id} {moment}: {detail!s:.100}")
         self.seen[moment] += 1
         self.faults.at(moment)
+
+
+@contextlib.contextmanager
+def _taken_for_large():
+    """The tiny state then travels in pieces and beside steps, and its frozen weights are stored once."""
+    with (
+        mock.patch("trainer.training.state.OVERLAP_BYTES", 0),
+        mock.patch("trainer.tensors.frozen.LEAST_BYTES", 0),
+        mock.patch("trainer.copying.landing.LARGE_BYTES", 8),
+        mock.patch("trainer.copying.transfer.PIECE_BYTES", 8),
+    ):
+        yield
 
 
 def _choose_spec(random, *, large):

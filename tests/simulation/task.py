@@ -18,14 +18,15 @@ def samples():
 class Drift(Task):
     def __init__(self):
         self.model = torch.nn.ParameterList([torch.zeros(2, dtype=torch.float64)])
+        self.model.register_parameter("frozen", torch.nn.Parameter(torch.ones(2), requires_grad=False))
         self.train_data = Source(TensorDataset(samples()), shuffle=False)
         self.val_data = TensorDataset(samples()[:2])
 
     def loss(self, batch, source):
-        return (self.model[0] - batch[0]).square().mean()
+        return (self.model[0] - self.model.frozen * batch[0]).square().mean()
 
     def make_optimizer(self):
-        return torch.optim.SGD(self.model.parameters(), RATE, MOMENTUM)
+        return torch.optim.SGD([self.model[0]], RATE, MOMENTUM)
 
 
 @functools.cache

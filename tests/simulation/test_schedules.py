@@ -65,8 +65,8 @@ def commit_without_a_fence(monkeypatch):
 
 
 def take_rank_0s_state(monkeypatch):
-    def hand_over(synchronizer, group, source, needed, real=Synchronizer._hand_over):
-        real(synchronizer, group, 0, needed=group.rank != 0)
+    def hand_over(synchronizer, group, holders, real=Synchronizer._hand_over):
+        return real(synchronizer, group, [0])
 
     monkeypatch.setattr(Synchronizer, "_hand_over", hand_over)
 

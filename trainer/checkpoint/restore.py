@@ -1,6 +1,6 @@
 """Reads a checkpoint: each worker a share, verified, and then from worker to worker."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trainer.distributed.group import Group
 from trainer.errors import CheckpointError
-from trainer.run.catalog import Catalog, CheckpointId, Damaged, Manifest
+from trainer.run.catalog import Catalog, CheckpointId, Damaged, Manifest, StoredObject
 from trainer.run.folder import RunFolder
 from trainer.run.journal import EventLog
 from trainer.storage import StorageError
@@ -19,34 +19,30 @@ from trainer.tensors import shards
 PARALLEL_SHARDS = 4
 PATIENCE_SECONDS = 60.0
 
+Place = Callable[[str, Tensor], Tensor]
+
 
 class Restored(NamedTuple):
     manifest: Manifest
     state: Any
 
 
-def read_state(catalog: Catalog, manifest: Manifest, group: Group | None = None) -> Any:
-    """Raises `Damaged` on every worker if one of them finds a bad object."""
-    group = group or Group()
-    owners = shards.assign([stored.size for stored in manifest.objects], group.size)
-    own: dict[int, Tensor] = {}
-    damage = None
-    try:
-        own = _read_shards(catalog, manifest, (i for i, owner in enumerate(owners) if owner == group.rank))
-    except Damaged as error:
-        damage = str(error)
-    if damage := next(filter(None, group.gather(damage)), None):
-        raise Damaged(damage)
-    places = enumerate(zip(manifest.objects, owners, strict=True))
-    return shards.join(
-        [group.broadcast_bytes(own.get(i), stored.size, owner) for i, (stored, owner) in places]
-    )
+def read_state(
+    catalog: Catalog, manifest: Manifest, group: Group | None = None, place: Place | None = None
+) -> Any:
+    """Raises `Damaged` on every worker if one of them finds a bad object.
+
+    With `place`, which copies each tensor to where it belongs, only a few shards are held at a time.
+    """
+    return shards.join(_buffers(catalog, manifest, group or Group(), reuse=place is not None), place)
 
 
-def restore_newest(run: RunFolder, group: Group, events: EventLog) -> Restored | None:
+def restore_newest(
+    run: RunFolder, group: Group, events: EventLog, place: Place | None = None
+) -> Restored | None:
     """The newest intact checkpoint. None only if the run has never had one."""
     restored, damages = _first_intact(
-        run, group, events, lambda catalog: _candidates(run, catalog, events), PATIENCE_SECONDS
+        run, group, events, lambda catalog: _candidates(run, catalog, events), PATIENCE_SECONDS, place
     )
     if damages and not restored:
         raise CheckpointError(f"The run has checkpoints, but none of them loads: {'; '.join(damages)}")
@@ -70,6 +66,7 @@ def _first_intact(
     events: EventLog,
     candidates: Callable[[Catalog], list[CheckpointId]],
     patience: float,
+    place: Place | None = None,
 ) -> tuple[Restored | None, list[str]]:
     """Also returns what is wrong with those before it."""
     catalog, damages = Catalog(run.storage), list[str]()
@@ -87,7 +84,7 @@ def _first_intact(
                 if "damage" in described:
                     raise Damaged(described["damage"])
                 manifest = Manifest.model_validate_json(described["manifest"])
-                return Restored(manifest, read_state(catalog, manifest, group)), damages
+                return Restored(manifest, read_state(catalog, manifest, group, place)), damages
             except Damaged as error:
                 damages.append(str(error))
                 if group.rank == 0:
@@ -115,11 +112,28 @@ def _candidates(run: RunFolder, catalog: Catalog, events: EventLog) -> list[Chec
     return committed
 
 
-def _read_shards(catalog: Catalog, manifest: Manifest, indices: Iterable[int]) -> dict[int, Tensor]:
-    def read(index: int) -> tuple[int, Tensor]:
-        stored = manifest.objects[index]
-        buffer = torch.empty(stored.size, dtype=torch.uint8)
-        retry_for(lambda: catalog.read_object(manifest.id, stored, shards.as_bytes(buffer)), PATIENCE_SECONDS)
-        return index, buffer
+def _buffers(catalog: Catalog, manifest: Manifest, group: Group, *, reuse: bool) -> Iterator[Tensor]:
+    """With `reuse`, each is valid only until the next is asked for."""
+    memory = [torch.empty(0, dtype=torch.uint8)] * PARALLEL_SHARDS
 
-    return dict(parallel_map(read, list(indices), PARALLEL_SHARDS))
+    def read(job: tuple[int, StoredObject]) -> Tensor:
+        slot, stored = job
+        if not reuse or len(memory[slot]) < stored.size:
+            memory[slot] = torch.empty(stored.size, dtype=torch.uint8)
+        data = shards.as_bytes(buffer := memory[slot][: stored.size])
+        retry_for(lambda: catalog.read_object(manifest.id, stored, data), PATIENCE_SECONDS)
+        return buffer
+
+    # Largest first, so that workers wait for like reads, and the memory of one round fits the next.
+    ordered, at_once = sorted(manifest.objects, key=lambda one: -one.size), PARALLEL_SHARDS * group.size
+    for objects in (ordered[first : first + at_once] for first in range(0, len(ordered), at_once)):
+        own, damage = [], None
+        try:
+            own = parallel_map(read, list(enumerate(objects[group.rank :: group.size])), PARALLEL_SHARDS)
+        except Damaged as error:
+            damage = str(error)
+        if damage := next(filter(None, group.gather(damage)), None):
+            raise Damaged(damage)
+        for index, stored in enumerate(objects):
+            slot, owner = divmod(index, group.size)
+            yield group.broadcast_bytes(own[slot] if owner == group.rank else None, stored.size, owner)

@@ -5,13 +5,10 @@ All workers call the same methods at the same step boundaries, so they agree wit
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from trainer.checkpoint.policy import Action, SaveTimer
+from trainer.checkpoint.snapshot import HostMemory, Snapshot, plan_snapshot
 from trainer.checkpoint.upload import Destination, Upload
 from trainer.config.model import Checkpoint
 from trainer.distributed.group import Group
@@ -22,20 +19,6 @@ from trainer.tensors import shards
 
 Version = tuple[int, int]
 """Of a state: its step, and the last step that was validated."""
-WHOLE_COPIES_PER_NODE = 2
-"""Enough to outlast any one worker, without a copy for each of eight GPUs."""
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    draft: Manifest
-    version: Version
-    sizes: list[int]
-    buffers: dict[int, Tensor]
-
-    @property
-    def is_whole(self) -> bool:
-        return len(self.buffers) == len(self.sizes)
 
 
 class Saver:
@@ -43,7 +26,9 @@ class Saver:
         self, destination: Destination, settings: Checkpoint, before_commit: Callable[[], None]
     ) -> None:
         self._destination, self._before_commit = destination, before_commit
-        self._memory: dict[int, Tensor] = {}
+        self.memory = HostMemory()
+        self._stored: set[str] = set()
+        """The signatures of the frozen pieces that some checkpoint has brought into the storage."""
         self._snapshot: Snapshot | None = None
         self._upload: Upload | None = None
         self._serial = 0
@@ -55,6 +40,8 @@ class Saver:
         """What the group is saving, whether or not this worker has a share in it."""
         self.committed: Version = (0, -1)
         self.committed_at: float | None = None
+        self.verifies_frozen = False
+        """Whether to read the stored frozen pieces back, as is due before a run may succeed."""
         self.owed = False
         """A save fell due while another was under way, or was lost with a worker."""
 
@@ -67,14 +54,19 @@ class Saver:
         """Whether this worker has something new for `share_errors`."""
         return self._own_storage_error() != self._shared_error
 
+    @property
+    def is_void(self) -> bool:
+        """Whether the save under way has turned out to need a frozen piece that is no longer stored."""
+        return self._upload is not None and self._upload.is_void
+
     def has(self, version: Version) -> bool:
         return version == (self.in_flight[1] if self.in_flight else self.committed)
 
-    def restored(self, version: Version, saved_at: float) -> None:
+    def restored(self, version: Version, manifest: Manifest) -> None:
         """The checkpoint's state has replaced this worker's, and with it any snapshot."""
         self._forget_upload()
         self._snapshot, self.owed = None, False
-        self.committed, self.committed_at = version, saved_at
+        self.committed, self.committed_at, self._stored = version, manifest.time, set(manifest.frozen)
         self.timer.committed()
 
     def follow(self, action: Action) -> None:
@@ -85,42 +77,35 @@ class Saver:
         """Returns once the state is copied to host memory. It replaces the snapshot in flight."""
         self.abandon()
         self._snapshot = self._upload = None
-        pieces = shards.split(state, group.size)
-        sizes = [piece.size for piece in pieces]
-        owners = shards.assign(sizes, group.size)
-        # A best or permanent step cannot be saved again later, so a survivor must be able to finish it.
-        may_hold_all = group.local_rank < WHOLE_COPIES_PER_NODE
-        whole = may_hold_all and _is_kept(draft)
-        wanted = {index: pieces[index] for index, owner in enumerate(owners) if whole or owner == group.rank}
-        self._memory = {
-            index: memory
-            for index, memory in self._memory.items()
-            if sizes[index : index + 1] == [len(memory)] and (may_hold_all or index in wanted)
-        }
-        on_gpu = group.device.type == "cuda"
-        buffers = {}
-        for index, piece in wanted.items():
-            if index not in self._memory:
-                self._memory[index] = piece.allocate(pinned=on_gpu and bool(piece.tensors))
-            buffers[index] = piece.copy_into(self._memory[index])
-        if on_gpu:
-            torch.cuda.current_stream(group.device).synchronize()
-        self._snapshot = Snapshot(draft, version, sizes, buffers)
+        self.memory.fill(group, snapshot := self.plan(group, state, kept=_is_kept(draft)))
+        self.upload(group, snapshot, draft, version)
+
+    def plan(self, group: Group, state: Any, *, kept: bool = False) -> Snapshot:
+        return plan_snapshot(group, state, self._stored, kept=kept)
+
+    def upload(self, group: Group, snapshot: Snapshot, draft: Manifest, version: Version) -> None:
+        """Of a snapshot that is filled."""
+        self._snapshot = snapshot
         self.timer.snapshot_taken()
         self.owed = False
-        self._start(group, draft, version, range(group.size))
+        self._start(group, draft.replace(frozen_sizes=snapshot.frozen), version, range(group.size))
 
     def share_errors(self, group: Group) -> None:
         """Any worker's upload may be held up alone, while another writes the status or gives up first."""
         self._shared_error = self._own_storage_error()
         self.storage_error = next(filter(None, group.gather(self._shared_error)), None)
 
-    def observe(self, anyone_busy: bool) -> None:
+    def observe(self, anyone_busy: bool, is_void: bool = False) -> None:
         """Takes in a vote, and ends the run if saves have waited too long."""
         if self.in_flight is None:
             return
+        if is_void:
+            self.in_flight = self._snapshot = self._upload = None
+            self._stored, self.owed = set(), True
+            return
         if not anyone_busy:
             self.committed, self.committed_at = self.in_flight[1], time.time()
+            self._stored.update(self.in_flight[0].frozen)
             self.in_flight = self._snapshot = self._upload = None
             self.timer.committed()
             return
@@ -143,13 +128,16 @@ class Saver:
 
     def summary(self) -> dict[str, Any]:
         """What the next group needs to know of this worker."""
-        snapshot = self._snapshot if self._snapshot and self._snapshot.is_whole else None
+        holds = None
+        if self.in_flight and self._snapshot and self._snapshot.is_whole:
+            holds = (self.in_flight[1], self.in_flight[0].model_dump_json())
         return {
+            "stored": self._stored,
             "committed": self.committed,
             "committed_at": self.committed_at,
             "owed": self.owed or self.in_flight is not None,
             "irreplaceable": self.in_flight[1] if self.in_flight and _is_kept(self.in_flight[0]) else (),
-            "holds": snapshot and (snapshot.version, snapshot.draft.model_dump_json(), snapshot.sizes),
+            "holds": holds,
         }
 
     def regroup(
@@ -168,6 +156,7 @@ class Saver:
         if latest["committed"] > self.committed:
             self.timer.committed()
         self.committed, self.committed_at = latest["committed"], latest["committed_at"]
+        self._stored = set().union(*(summary["stored"] for summary in summaries))
         self.owed = any(summary["owed"] for summary in summaries)
         held = max((summary["holds"] for summary in summaries if summary["holds"]), default=None)
         holders = [rank for rank, summary in enumerate(summaries) if summary["holds"] == held]
@@ -203,8 +192,12 @@ class Saver:
         if group.rank in uploaders:
             share = {}
             if snapshot := self._snapshot:
-                owners = shards.assign(snapshot.sizes, len(holders))
-                share = {i: data for i, data in snapshot.buffers.items() if holders[owners[i]] == group.rank}
+                owners = zip(
+                    snapshot.sizes, shards.assign([*snapshot.sizes.values()], len(holders)), strict=True
+                )
+                share = {
+                    name: snapshot.buffers[name] for name, owner in owners if holders[owner] == group.rank
+                }
             self._upload = Upload(
                 self._destination,
                 draft,
@@ -213,6 +206,7 @@ class Saver:
                 uploaders=len(uploaders),
                 before_commit=self._before_commit,
                 superseded=group.broken,
+                verifies_frozen=self.verifies_frozen,
             )
 
 

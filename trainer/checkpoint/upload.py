@@ -8,12 +8,13 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar
 
 from torch import Tensor
 
 from trainer.process.counters import SharedCounters
-from trainer.run.catalog import Catalog, Manifest, StoredObject
+from trainer.run.catalog import FROZEN, Catalog, Damaged, Manifest, StoredObject
 from trainer.run.folder import RunFolder, read_record
 from trainer.run.journal import EventLog
 from trainer.run.records import Record
@@ -50,19 +51,21 @@ class Upload:
         self,
         destination: Destination,
         draft: Manifest,
-        share: Mapping[int, Tensor],
+        share: Mapping[str, Tensor],
         *,
         position: int,
         uploaders: int,
         before_commit: Callable[[], None],
         superseded: threading.Event,
+        verifies_frozen: bool = False,
     ) -> None:
+        self._verifies_frozen = verifies_frozen
         self._to, self._draft, self._share = destination, draft, share
         self._position, self._uploaders = position, uploaders
         self._before_commit, self._superseded = before_commit, superseded
         self._abandoned = threading.Event()
         self._started = time.monotonic()
-        self.done = False
+        self.done = self.is_void = False
         self.error: Exception | None = None
         """What it is retrying because of or, if no `StorageError`, what ended it."""
         self._thread = threading.Thread(target=self._run, name="checkpoint-upload", daemon=True)
@@ -91,10 +94,12 @@ class Upload:
         except Exception as error:  # Raised again in the training thread.
             self.error = error
 
-    def _write_shard(self, index: int) -> StoredObject:
-        data, name = as_bytes(self._share[index]), f"shard-{index:05d}.safetensors"
-        self._insist(lambda: self._to.run.storage.write(f"{self._draft.id.folder}/{name}", data))
-        return StoredObject(name=name, size=len(data), sha256=hashlib.sha256(data).hexdigest())
+    def _write_shard(self, name: str) -> StoredObject:
+        data = as_bytes(self._share[name])
+        digest = hashlib.sha256(data).hexdigest()
+        name = f"{name}-{digest}.safetensors" if name.startswith(FROZEN) else f"{name}.safetensors"
+        self._insist(lambda: self._to.run.storage.write(self._draft.id.key_of(name), data))
+        return StoredObject(name=name, size=len(data), sha256=digest)
 
     def _await_receipt(self, position: int) -> Receipt:
         key, pauses = self._receipt_key(position), backoff(0.004, 1.0)
@@ -104,8 +109,19 @@ class Upload:
 
     def _commit(self, objects: tuple[StoredObject, ...]) -> None:
         run = self._to.run
-        ordered = tuple(sorted(objects, key=lambda stored: stored.name))
-        manifest = self._draft.replace(objects=ordered).sealed()
+        frozen = self._insist(lambda: self._to.catalog.frozen_objects(self._draft.frozen))
+        if self._verifies_frozen:
+            frozen = [one for one in frozen if one in objects or self._insist(partial(self._is_intact, one))]
+        if len(frozen) < len(self._draft.frozen):
+            message = "The stored frozen weights are missing or damaged, so the next save stores them again"
+            step = self._draft.step
+            self._to.events.record(
+                "checkpoint-lost", f"WARNING: Step {step} is not saved. {message}", step=step
+            )
+            self.is_void = True
+            return
+        own = [stored for stored in objects if not stored.name.startswith(FROZEN)]
+        manifest = self._draft.replace(objects=(*sorted(own, key=lambda one: one.name), *frozen)).sealed()
         self._insist(self._before_commit)
 
         def commit() -> None:
@@ -119,13 +135,15 @@ class Upload:
 
         self._insist(commit)
         seconds, counters = time.monotonic() - self._started, self._to.counters
+        written = sum(stored.size for stored in objects)
         counters.checkpoint_bytes, counters.checkpoint_seconds = manifest.size, seconds
         counters.checkpoints += 1
         self._to.events.record(
             "checkpoint",
-            f"Saved step {manifest.step} ({manifest.size / 2**20:.1f} MiB in {seconds:.2f} s)",
+            f"Saved step {manifest.step} ({written / 2**20:.1f} MiB in {seconds:.2f} s)",
             step=manifest.step,
             bytes=manifest.size,
+            written=written,
             seconds=seconds,
         )
         try:
@@ -134,6 +152,13 @@ class Upload:
                 self._to.catalog.prune(manifest.id, self._to.keep)
         except StorageError as error:
             self._to.events.record("storage-error", f"Clearing up after the save is unfinished: {error}")
+
+    def _is_intact(self, stored: StoredObject) -> bool:
+        try:
+            self._to.catalog.read_object(self._draft.id, stored, memoryview(bytearray(stored.size)))
+        except Damaged:
+            return False
+        return True
 
     def _insist(self, action: Callable[[], T]) -> T:
         pauses = backoff()

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Container, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +24,8 @@ _CAUSES = (
     "that the trainer cannot see."
 )
 
+Checksums = dict[str, int]
+
 
 class Drift(NamedTuple):
     """A difference of rounding, which a hand-over from `source` mends."""
@@ -43,16 +45,7 @@ class ReplicaCheck:
         """A worker that passes no state has no say."""
         if group.size == 1:
             return None
-        tensors = _tensors_in(saved or {})
-        sums = digests.read_all([digests.checksum(tensor) for tensor in tensors.values()])
-        exact = {
-            name: (list(one.shape), total) for (name, one), total in zip(tensors.items(), sums, strict=True)
-        }
-        values = _plain_values_in(saved or {})
-        # A task's own counters, and a generator's state, which the trainer seeds anew for each micro-batch.
-        for name in [name for name in exact if name.startswith("task/")]:
-            if not tensors[name].is_floating_point():
-                values[name] = str(exact.pop(name))
+        tensors, exact, values = _described(saved or {}, {})
         hashes = group.gather(saved and (digests.hashed(exact), digests.hashed(values)))
         ranks = [rank for rank, two in enumerate(hashes) if two]
         if len({hashes[rank][0] for rank in ranks}) > 1:
@@ -72,16 +65,23 @@ class ReplicaCheck:
             )
         return None
 
-    def refuse_non_finite(self, saved: Mapping[str, Any]) -> None:
+    def hashes(self, saved: Mapping[str, Any], known: Checksums | None = None) -> tuple[str, str]:
+        """Of what must be equal, and of the plain values. Where both are, `compare` would find nothing."""
+        _, exact, values = _described(saved, known or {})
+        return digests.hashed(exact), digests.hashed(values)
+
+    def non_finite(self, saved: Mapping[str, Any]) -> list[str]:
         # What a task's own `state_dict` returns may hold a placeholder at any time.
         tensors = _tensors_in({part: state for part, state in saved.items() if part != "task"})
-        names = [
+        return [
             name
             for name in _not_finite(tensors)
             # A copy of the model has its masks too.
             if self._may_be_infinite.isdisjoint([name, f"model/{name.rpartition('/')[2]}"])
         ]
-        if names:
+
+    def refuse_non_finite(self, saved: Mapping[str, Any]) -> None:
+        if names := self.non_finite(saved):
             self._state.is_sound = False
             raise NonFiniteError(
                 f"{names[0]} is not finite after step {self._state.step}, so that step is not saved"
@@ -124,6 +124,29 @@ class ReplicaCheck:
         if self._workload.config.train.bitwise or not tensor.is_floating_point():
             return Digest(digests.hashed(exact))
         return Digest(digests.hashed(tensor.shape), [digests.sketch(tensor).tolist()])
+
+
+def checksums(saved: Mapping[str, Any], memory: Container[int]) -> Checksums:
+    """Of its tensors at those addresses."""
+    return _checksums_of({name: one for name, one in _tensors_in(saved).items() if one.data_ptr() in memory})
+
+
+def _checksums_of(tensors: Mapping[str, Tensor]) -> Checksums:
+    return dict(zip(tensors, digests.read_all(list(map(digests.checksum, tensors.values()))), strict=True))
+
+
+def _described(
+    saved: Mapping[str, Any], known: Checksums
+) -> tuple[dict[str, Tensor], dict[str, Any], dict[str, str]]:
+    """Its tensors, the shapes and checksums of those that must be equal, and the values that may differ."""
+    tensors, values = _tensors_in(saved), _plain_values_in(saved)
+    sums = known | _checksums_of({name: one for name, one in tensors.items() if name not in known})
+    exact = {name: (list(one.shape), sums[name]) for name, one in tensors.items()}
+    # A task's own counters, and a generator's state, which the trainer seeds anew for each micro-batch.
+    for name in [name for name in exact if name.startswith("task/")]:
+        if not tensors[name].is_floating_point():
+            values[name] = str(exact.pop(name))
+    return tensors, exact, values
 
 
 def _disputed(group: Group, ranks: Collection[int], own: Mapping[str, Any]) -> list[str]:

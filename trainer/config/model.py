@@ -338,7 +338,8 @@ class Recovery(Section):
     slow_timeout: Seconds = 3600.0
     """The same for what may be slow: building the task, a first step, a validation batch, a restore."""
     heartbeat_timeout: Seconds = 5.0
-    """How long a node may be silent, or a worker frozen, before it is dropped."""
+    """How long a node may be silent, or a worker frozen, before it is dropped. Unless this is raised above
+    5 s, a node that holds up a step may be dropped after 2 s."""
     join_window: Seconds = 5.0
     """How long a starting run that has its minimum of nodes waits for another."""
     min_nodes_timeout: Seconds = 1800.0

@@ -33,8 +33,12 @@ class Runtime:
         return next((name for name, dtype in HALVES.items() if dtype == self.half), "fp32")
 
     @cached_property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    @cached_property
     def device_name(self) -> str:
-        return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else self.device.type
+        return torch.cuda.get_device_name(self.device) if self.on_gpu else self.device.type
 
     @cached_property
     def copy_stream(self) -> Any:
@@ -44,7 +48,7 @@ class Runtime:
         return torch.get_device_module(self.device).current_stream(self.device)
 
     def stopwatch(self) -> "Stopwatch":
-        return Stopwatch(on_gpu=self.device.type == "cuda")
+        return Stopwatch(on_gpu=self.on_gpu)
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.half) if self.half else contextlib.nullcontext()

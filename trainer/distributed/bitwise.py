@@ -2,17 +2,15 @@
 
 Floating-point addition depends on its order, so the order is fixed: a binary tree over the step's
 micro-batches. Each worker sums the subtrees that it holds. Workers then exchange slices of those sums, each
-finishes the tree for its slice, and all gather the result.
+finishes the tree for its slice, and all gather the result. All that happens bucket by bucket.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
-import torch
 from torch import Tensor
 
-from trainer.distributed.gradients import FlatGradients, FlatLayout, in_buckets
+from trainer.distributed.gradients import BucketedSum, FlatGradients, FlatLayout
 from trainer.distributed.group import Group
 
 Span = tuple[int, int]
@@ -41,70 +39,104 @@ def finish_tree(span: Span, sums: Mapping[Span, Tensor]) -> Tensor:
     return finish_tree(left, sums).add_(finish_tree(right, sums))
 
 
-class TreeSum:
+class TreeSum(BucketedSum):
     def __init__(self, parameters: Sequence[Tensor], group: Group) -> None:
-        self._parameters, self._group = parameters, group
-        self._layouts = [FlatLayout(same, group.size) for same in in_buckets(parameters, math.inf)]
-        self._root: Span = (0, 0)
-        self._used: set[Tensor] = set()
-        self._held: list[tuple[Span, list[FlatGradients]]] = []
-        self._spare: list[list[FlatGradients]] = []
+        super().__init__(parameters, group)
+        self.attach(group)
+
+    def attach(self, group: Group) -> None:
+        self._group = group
+        self._trees = [_Tree(FlatLayout(bucket, group.size), group) for bucket in self._buckets]
 
     def begin_step(self, micro_batches: int) -> None:
-        self._spare += [sums for _, sums in self._held]
-        self._root, self._used, self._held = (0, micro_batches), set(), []
+        super().begin_step(micro_batches)
+        self._root: Span = (0, micro_batches)
+        shares = (self._group.share(micro_batches, rank) for rank in range(self._group.size))
+        self._nodes = [subtrees(self._root, share.start, share.stop) for share in shares]
+        for tree in self._trees:
+            tree.clear()
 
     def backward(self, index: int, loss: Tensor | None, *, last: bool) -> None:
-        if loss is not None:
-            loss.backward()
-        sums = self._fresh()
-        for part in sums:
-            part.take(self._used)
-        start = index
-        while self._held and len(subtrees(self._root, self._held[-1][0][0], index + 1)) == 1:
+        self._index = index
+        super().backward(index, loss, last=last)
+        for tree in self._trees if not last else ():
+            tree.add(self._root, index, self._used)
+
+    def start_exchange(self) -> list[bool]:
+        used = super().start_exchange()
+        for tree in self._trees:
+            tree.start_gather(self._root)
+        return used
+
+    def _send(self, bucket: int) -> None:
+        if self._nodes[self._group.rank]:
+            self._trees[bucket].add(self._root, self._index, self._used)
+        self._trees[bucket].start_exchange(self._nodes)
+
+    def _results(self) -> list[FlatGradients]:
+        return [tree.result for tree in self._trees]
+
+
+class _Tree:
+    """Of one bucket."""
+
+    def __init__(self, layout: FlatLayout, group: Group) -> None:
+        self._layout, self._group = layout, group
+        self._held: list[tuple[Span, FlatGradients]] = []
+        self._spare: list[FlatGradients] = []
+        self._slices: dict[Span, Tensor] = {}
+        """This worker's slice of each worker's sums."""
+        self._inbox: list[Tensor] = []
+        self._exchanged = 0
+
+    @property
+    def result(self) -> FlatGradients:
+        return self._held[0][1]
+
+    def clear(self) -> None:
+        self._spare += [sums for _, sums in self._held]
+        self._held, self._slices = [], {}
+
+    def add(self, root: Span, index: int, used: set[Tensor]) -> None:
+        """Takes that micro-batch's gradients, and sums each subtree that they complete."""
+
+        def completes_a_subtree() -> bool:
+            return bool(self._held) and len(subtrees(root, self._held[-1][0][0], index + 1)) == 1
+
+        adding = completes_a_subtree()
+        (start, _), sums = self._held.pop() if adding else ((index, index), self._fresh())
+        sums.take(used, adding=adding)
+        while completes_a_subtree():
             (start, _), left = self._held.pop()
-            for total, part in zip(left, sums, strict=True):
-                total.flat.add_(part.flat)
+            left.flat.add_(sums.flat)
             self._spare.append(sums)
             sums = left
         self._held.append(((start, index + 1), sums))
 
-    def start_exchange(self) -> list[bool]:
-        group = self._group
-        shares = (group.share(self._root[1], rank) for rank in range(group.size))
-        nodes = [subtrees(self._root, share.start, share.stop) for share in shares]
-        own = [sums for _, sums in self._held]
+    def start_exchange(self, nodes: Sequence[Sequence[Span]]) -> None:
+        """`nodes` are those that each worker holds."""
+        group, own = self._group, [sums.flat for _, sums in self._held]
         if not own:
-            self._held.append((self._root, self._fresh()))
-        for position, result in enumerate(self._held[0][1]):
-            if [len(held) for held in nodes] == [1, 1]:
-                group.start_sum(result.flat)  # One addition has no order.
-            elif group.size > 1:
-                self._exchange([sums[position].flat for sums in own], nodes, result.flat)
-        return [parameter in self._used for parameter in self._parameters]
+            self._held.append(((0, 0), self._fresh()))
+        if group.size == 1 or list(map(len, nodes)) == [1, 1]:
+            return group.start_sum(self.result.flat)  # One addition has no order.
+        flat, width = self.result.flat, self._layout.length // group.size
+        # Each worker's first sum, then its second, and so on, since a collective sends from one tensor.
+        for turn in range(max(map(len, nodes))):
+            spans = [held[turn] for held in nodes if held[turn:]]
+            if turn == len(self._inbox) or len(self._inbox[turn]) < len(spans):
+                self._inbox[turn : turn + 1] = [flat.new_empty(len(spans), width)]
+            incoming, outgoing = self._inbox[turn][: len(spans)], own[turn] if own[turn:] else flat[:0]
+            receive = [width * bool(held[turn:]) for held in nodes]
+            group.start_exchange(incoming.view(-1), outgoing, receive, [receive[group.rank]] * group.size)
+            self._slices |= zip(spans, incoming, strict=True)
+        self._exchanged = group.started
+        return None
 
-    def sums(self) -> list[Tensor]:
-        return [view for part in self._held[0][1] for view in part.views]
+    def start_gather(self, root: Span) -> None:
+        if self._slices:
+            self._group.follow(self._exchanged)
+            self._group.start_gather(self.result.flat, finish_tree(root, self._slices))
 
-    def install(self, used: Sequence[float]) -> None:
-        anywhere = {parameter for parameter, users in zip(self._parameters, used, strict=True) if users}
-        for part in self._held[0][1]:
-            part.give(anywhere)
-
-    def close(self) -> None:
-        pass
-
-    def _exchange(self, own: list[Tensor], nodes: list[tuple[Span, ...]], result: Tensor) -> None:
-        group = self._group
-        width = len(result) // group.size
-        by_receiver = [flat.view(group.size, width) for flat in own]
-        outgoing = torch.cat(by_receiver, dim=1).view(-1) if own else result.new_empty(0)
-        spans = [span for held in nodes for span in held]
-        incoming = result.new_empty(len(spans), width)
-        receive = [len(held) * width for held in nodes]
-        group.start_exchange(incoming.view(-1), outgoing, receive, [len(own) * width] * group.size)
-        group.follow()
-        group.start_gather(result, finish_tree(self._root, dict(zip(spans, incoming, strict=True))))
-
-    def _fresh(self) -> list[FlatGradients]:
-        return self._spare.pop() if self._spare else [layout.allocate() for layout in self._layouts]
+    def _fresh(self) -> FlatGradients:
+        return self._spare.pop() if self._spare else self._layout.allocate()

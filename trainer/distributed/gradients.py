@@ -4,6 +4,7 @@ This is DDP's algorithm on DDP's backends: flat buckets, reduced while the last 
 The `DistributedDataParallel` wrapper itself waits inside `backward()`, where a survivor cannot be woken.
 """
 
+import abc
 import math
 from collections.abc import Sequence
 from typing import Protocol
@@ -20,6 +21,9 @@ _ALIGNMENT = 16
 
 
 class GradientSum(Protocol):
+    def attach(self, group: Group) -> None:
+        """Goes on in another group. None of the last one's collectives may be unfinished."""
+
     def begin_step(self, micro_batches: int) -> None: ...
 
     def backward(self, index: int, loss: Tensor | None, *, last: bool) -> None:
@@ -60,19 +64,21 @@ class FlatGradients:
     def __init__(self, parameters: Sequence[Tensor], flat: Tensor, views: list[Tensor]) -> None:
         self.parameters, self.flat, self.views = parameters, flat, views
 
-    def take(self, used: set[Tensor]) -> None:
+    def take(self, used: set[Tensor], *, adding: bool = False) -> None:
         """Moves the parameters' gradients in, with zeros for those that have none."""
         targets, gradients = [], []
         for parameter, view in zip(self.parameters, self.views, strict=True):
-            if parameter.grad is None:
-                view.zero_()
-            else:
+            if parameter.grad is not None:
                 targets.append(view)
                 gradients.append(parameter.grad.to_dense())
                 used.add(parameter)
                 parameter.grad = None
+            elif adding:
+                view.add_(0)  # It turns -0 into 0, as another worker's zeros would.
+            else:
+                view.zero_()
         if targets:
-            torch_private.foreach_copy_(targets, gradients)
+            (torch_private.foreach_add_ if adding else torch_private.foreach_copy_)(targets, gradients)
 
     def give(self, used: set[Tensor]) -> None:
         for parameter, view in zip(self.parameters, self.views, strict=True):
@@ -99,6 +105,9 @@ class LocalSum:
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         self._parameters = parameters
 
+    def attach(self, group: Group) -> None:
+        pass
+
     def begin_step(self, micro_batches: int) -> None:
         pass
 
@@ -122,13 +131,16 @@ class LocalSum:
         pass
 
 
-class AllReduceSum:
-    """The buckets never change, so a resumed group of the same size adds in the same order."""
+class BucketedSum(abc.ABC):
+    """Sends each bucket as soon as this worker's last backward pass has filled it.
+
+    The buckets never change, so a resumed group of the same size adds in the same order.
+    """
 
     def __init__(self, parameters: Sequence[Tensor], group: Group) -> None:
         self._parameters, self._group = parameters, group
-        self._buckets = [FlatLayout(bucket).allocate() for bucket in in_buckets(parameters, BUCKET_BYTES)]
-        self._bucket_of = {p: index for index, bucket in enumerate(self._buckets) for p in bucket.parameters}
+        self._buckets = in_buckets(parameters, BUCKET_BYTES)
+        self._bucket_of = {p: index for index, bucket in enumerate(self._buckets) for p in bucket}
         overlapped = parameters if len(self._buckets) > 1 else []
         self._hooks = [
             p.register_post_accumulate_grad_hook(self._ready) for p in overlapped if p.requires_grad
@@ -141,14 +153,17 @@ class AllReduceSum:
         self._used: set[Tensor] = set()
         self._sent = 0
 
+    def attach(self, group: Group) -> None:
+        self._group = group
+
     def begin_step(self, micro_batches: int) -> None:
         self._used, self._sent = set(), 0
 
     def backward(self, index: int, loss: Tensor | None, *, last: bool) -> None:
         if loss is not None:
-            self._overlapping = last and self._passes > 0 and not self._in_pieces
+            self._overlapping = last and self._passes > 0 and not self._in_pieces and self._group.size > 1
             self._arrived = set()
-            self._missing = [len(bucket.parameters) for bucket in self._buckets]
+            self._missing = list(map(len, self._buckets))
             loss.backward()
             self._passes, self._missing = self._passes + 1, []
 
@@ -158,16 +173,22 @@ class AllReduceSum:
         return [parameter in self._used for parameter in self._parameters]
 
     def sums(self) -> list[Tensor]:
-        return [view for bucket in self._buckets for view in bucket.views]
+        return [view for bucket in self._results() for view in bucket.views]
 
     def install(self, used: Sequence[float]) -> None:
         anywhere = {parameter for parameter, users in zip(self._parameters, used, strict=True) if users}
-        for bucket in self._buckets:
+        for bucket in self._results():
             bucket.give(anywhere)
 
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
+
+    @abc.abstractmethod
+    def _send(self, bucket: int) -> None: ...
+
+    @abc.abstractmethod
+    def _results(self) -> list[FlatGradients]: ...
 
     def _ready(self, parameter: Tensor) -> None:
         if not self._missing:  # This backward pass is no step's.
@@ -186,7 +207,18 @@ class AllReduceSum:
             self._send_next()
 
     def _send_next(self) -> None:
-        bucket = self._buckets[self._sent]
-        bucket.take(self._used)
-        self._group.start_sum(bucket.flat)
+        self._send(self._sent)
         self._sent += 1
+
+
+class AllReduceSum(BucketedSum):
+    def __init__(self, parameters: Sequence[Tensor], group: Group) -> None:
+        super().__init__(parameters, group)
+        self._flats = [FlatLayout(bucket).allocate() for bucket in self._buckets]
+
+    def _send(self, bucket: int) -> None:
+        self._flats[bucket].take(self._used)
+        self._group.start_sum(self._flats[bucket].flat)
+
+    def _results(self) -> list[FlatGradients]:
+        return self._flats

@@ -10,7 +10,7 @@ started after it has returned: each ends with a seal, to which every worker adds
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -23,10 +23,14 @@ from trainer import torch_private
 from trainer.data.shares import shares_of
 from trainer.distributed.nccl import Nccl
 from trainer.errors import GroupBroken
-from trainer.tensors import shards
+from trainer.tensors import digests, shards
 
 _SLICE = timedelta(milliseconds=20)
 _POLL_SECONDS = 5e-5
+LEAST_BROADCAST = 2**20
+"""From this many bytes a worker, gloo's all-gather is slower than a broadcast from each, since it copies."""
+_LEAST_COLLECTED = 2**21
+"""Fewer bytes are gathered by all, which spares NCCL the connections between all pairs."""
 
 
 @dataclass
@@ -57,7 +61,10 @@ class Group:
     """Set when an engine's group, which outlives the training, needs no more watching."""
     waiting_since: float | None = field(default=None, init=False)
     """None unless this worker is waiting for a collective."""
+    started: int = field(default=0, init=False)
+    """How many collectives it has started."""
     _sums: int = field(default=0, init=False)
+    _has_all_pairs: bool = field(default=False, init=False)
 
     def share(self, items: int, rank: int | None = None) -> range:
         """This worker's consecutive items, or those of another rank."""
@@ -75,15 +82,30 @@ class Group:
         self._start(lambda backend: backend.broadcast(tensor, root))
 
     def start_gather(self, output: Tensor, own: Tensor) -> None:
-        self._start(lambda backend: torch_private.all_gather(backend, output, own))
+        if isinstance(self.backend, Nccl) or own.nbytes < LEAST_BROADCAST:
+            return self._start(lambda backend: torch_private.all_gather(backend, output, own))
+        parts = output.view(self.size, -1)
+        parts[self.rank].copy_(own)
+        for rank, part in enumerate(parts):
+            self.start_broadcast(part, rank)
+        return None
 
     def start_exchange(self, output: Tensor, own: Tensor, receive: list[int], send: list[int]) -> None:
         self._start(lambda backend: backend.alltoall_base(output, own, receive, send))
 
-    def wait(self) -> None:
-        """Until everything that was started is done."""
+    def start_sends(self, routes: Mapping[int, int], own: Tensor) -> None:
+        """`routes` are receivers by their senders, each rank once at most. Others leave `own` alone."""
+        receive, send = [0] * self.size, [0] * self.size
+        for sender, receiver in routes.items():
+            receive[sender], send[receiver] = (len(own) * (self.rank == end) for end in (receiver, sender))
+        # Not a plain send: gloo closes the connection if a wait for one of those times out.
+        nothing = own.new_empty(0)
+        self.start_exchange(own if any(receive) else nothing, own if any(send) else nothing, receive, send)
+
+    def wait(self, started: int | None = None) -> None:
+        """Until everything is done that was started, or that was when `self.started` had that value."""
         with as_group_broken():
-            while self.pending:
+            while self._is_pending(started):
                 self.waiting_since = self.waiting_since or time.monotonic()
                 if self._is_done(self.pending[0]):
                     del self.pending[0]
@@ -91,12 +113,12 @@ class Group:
                 elif self.broken.is_set():
                     raise GroupBroken
 
-    def follow(self) -> None:
-        """Lets what this worker computes next use all that was started. With NCCL, only the device waits."""
+    def follow(self, started: int | None = None) -> None:
+        """Like `wait`, for what this worker computes next. With NCCL, only the device waits."""
         if not isinstance(self.backend, Nccl):
-            return self.wait()
+            return self.wait(started)
         with as_group_broken():
-            while self.pending:
+            while self._is_pending(started):
                 self.waiting_since = self.waiting_since or time.monotonic()
                 self.backend.follow(self.pending.pop(0))
         return None
@@ -141,17 +163,27 @@ class Group:
 
     def gather(self, value: Any) -> list[Any]:
         """Every worker's value, by rank. A value is anything that a checkpoint can hold."""
-        own = shards.pack(value)
-        if self.size == 1:
-            return [shards.join([own])]
-        sizes = self.sum([len(own) * (rank == self.rank) for rank in range(self.size)])
-        padded = torch.zeros(64 * (int(max(sizes)) // 64 + 1), dtype=torch.uint8, device=self.device)
-        padded[: len(own)] = own
-        everyone = padded.new_empty(self.size * len(padded))
-        sent = _checksums(padded) * self.to_device([rank == self.rank for rank in range(self.size)])
-        self.start_gather(everyone, padded)
-        self._confirm(sent, everyone.view(self.size, -1))
-        return [shards.join([row]) for row in everyone.cpu().view(self.size, -1)]
+        return self._gather(own := shards.pack(value), self._sizes_of(own))
+
+    def hashes(self, value: Any) -> list[float]:
+        """Stands in for `gather` where the values are only compared, and takes a single sum."""
+        own = int(digests.hashed(value), 16) % 2**52  # Exact in a float64.
+        return self.sum([own * (rank == self.rank) for rank in range(self.size)])
+
+    def collect(self, value: Any) -> list[Any]:
+        """Like `gather`, but only rank 0 gets the values, and needs the memory."""
+        sizes = self._sizes_of(own := shards.pack(value))
+        if sum(sizes) < _LEAST_COLLECTED:
+            everyones = self._gather(own, sizes)
+            return everyones if self.rank == 0 else []
+        receive = [int(size) * (self.rank == 0) for size in sizes]
+        own, everyone = own.to(self.device), torch.empty(sum(receive), dtype=torch.uint8, device=self.device)
+        self.connect_all_pairs()
+        self.start_exchange(everyone, own, receive, [len(own), *[0] * (self.size - 1)])
+        self.follow()
+        if self.sum([], [_checksums(own) - sum(map(_checksums, everyone.split(receive)))])[0]:
+            raise GroupBroken("a message did not arrive whole")
+        return [shards.join([one]) for one in everyone.cpu().split(receive)] if self.rank == 0 else []
 
     def decide(self, choose: Callable[[], Any]) -> Any:
         """Runs `choose` on rank 0 alone, and gives everyone the result."""
@@ -172,16 +204,37 @@ class Group:
     def warm_up(self, *, all_to_all: bool) -> None:
         """Makes NCCL connect while all members are at hand. No abort can reach a call that is connecting."""
         self.sum([0])
-        if all_to_all:  # It has connections of its own between all pairs, whatever NCCL_RUNTIME_CONNECT says.
+        if all_to_all:
+            self.connect_all_pairs()
+
+    def connect_all_pairs(self) -> None:
+        """NCCL's all-to-all has connections of its own, whatever NCCL_RUNTIME_CONNECT says."""
+        if isinstance(self.backend, Nccl) and not self._has_all_pairs:
             ones, each = self.to_device([1] * self.size), [1] * self.size
             self.start_exchange(torch.empty_like(ones), ones, each, each)
             self.wait()
+            self._has_all_pairs = True
 
     def abort(self) -> None:
         """Frees the device of a broken group's collectives. If it cannot, this hangs."""
         if isinstance(self.backend, Nccl):
             self.backend.abort()
             torch.get_device_module(self.device).synchronize(self.device)
+
+    def _sizes_of(self, own: Tensor) -> list[float]:
+        sizes = [len(own) * (rank == self.rank) for rank in range(self.size)]
+        return self.sum(sizes) if self.size > 1 else []
+
+    def _gather(self, own: Tensor, sizes: Sequence[float]) -> list[Any]:
+        if self.size == 1:
+            return [shards.join([own])]
+        padded = torch.zeros(int(max(sizes)), dtype=torch.uint8, device=self.device)
+        padded[: len(own)] = own
+        everyone = padded.new_empty(self.size * len(padded))
+        sent = _checksums(padded) * self.to_device([rank == self.rank for rank in range(self.size)])
+        self.start_gather(everyone, padded)
+        self._confirm(sent, everyone.view(self.size, -1))
+        return [shards.join([row]) for row in everyone.cpu().view(self.size, -1)]
 
     def _confirm(self, sent: Tensor, received: Tensor) -> None:
         """Bytes may become someone's state, so beyond the seal they must match their senders' checksums."""
@@ -196,6 +249,10 @@ class Group:
                 self.pending.append(
                     backend.start(collective) if isinstance(backend, Nccl) else collective(backend)
                 )
+            self.started += 1
+
+    def _is_pending(self, started: int | None) -> bool:
+        return len(self.pending) > (0 if started is None else self.started - started)
 
     def _is_done(self, work: Work) -> bool:
         if isinstance(self.backend, Nccl):

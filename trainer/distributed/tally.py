@@ -27,6 +27,7 @@ class Votes(NamedTuple):
     save_first: float = 0
     """What comes next may end the run."""
     paces_due: float = 0
+    save_is_void: float = 0
 
 
 class Terms:

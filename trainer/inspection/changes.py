@@ -16,7 +16,7 @@ from trainer.inspection.code import is_users_class
 from trainer.inspection.objects import attributes_of, reachable
 
 _Undo = Callable[[], object]
-_Check = Callable[[], list[_Undo]]
+_Check = Callable[[], list[tuple[_Undo, Any]]]
 Scope = tuple[dict[str, Any], Collection[str] | None]
 """Variables, and which of them count. None is all, new ones included."""
 
@@ -30,6 +30,8 @@ class Change(NamedTuple):
     name: str
     """Of the variable that leads to it."""
     undo: _Undo
+    value: Any
+    """What stands in the changed place now."""
 
 
 def holds_data(value: Any) -> bool:
@@ -67,12 +69,12 @@ class Watch:
 
     def changes(self) -> list[Change]:
         rebound = [
-            Change(name, functools.partial(_put_back, scope, name, before))
+            Change(name, functools.partial(_put_back, scope, name, before), scope.get(name))
             for scope, names, before in self._scopes
             for name in _rebound(before, scope)
             if names is None or name in names
         ]
-        return rebound + [Change(name, undo) for name, check in self._checks for undo in check()]
+        return rebound + [Change(name, *found) for name, check in self._checks for found in check()]
 
 
 def _checks(value: Any, enters: Callable[[Any], bool], numbers: bool) -> Iterator[_Check]:
@@ -81,12 +83,16 @@ def _checks(value: Any, enters: Callable[[Any], bool], numbers: bool) -> Iterato
             yield _of_numbers(value.detach() if isinstance(value, Tensor) else value)
     elif isinstance(value, dict):
         before = dict(value)
-        yield lambda: [functools.partial(_put_back, value, key, before) for key in _rebound(before, value)]
+        yield lambda: [
+            (functools.partial(_put_back, value, key, before), value.get(key))
+            for key in _rebound(before, value)
+        ]
     elif isinstance(value, list | deque | set):
         yield _of_items(value)
     elif isinstance(value, types.CellType):
         held = value.cell_contents
-        yield lambda: [] if value.cell_contents is held else [lambda: setattr(value, "cell_contents", held)]
+        undo = functools.partial(setattr, value, "cell_contents", held)
+        yield lambda: [] if value.cell_contents is held else [(undo, value.cell_contents)]
     elif enters(value):
         yield _of_attributes(value)
 
@@ -111,7 +117,11 @@ def _of_attributes(holder: Any) -> _Check:
         elif name in attributes_of(holder):
             object.__delattr__(holder, name)
 
-    return lambda: [functools.partial(put_back, name) for name in _rebound(before, attributes_of(holder))]
+    def check() -> list[tuple[_Undo, Any]]:
+        now = attributes_of(holder)
+        return [(functools.partial(put_back, name), now.get(name)) for name in _rebound(before, now)]
+
+    return check
 
 
 def _of_items(collection: Any) -> _Check:
@@ -124,7 +134,7 @@ def _of_items(collection: Any) -> _Check:
     def is_as_before() -> bool:
         return len(collection) == len(before) and all(map(operator.is_, collection, before))
 
-    return lambda: [] if is_as_before() else [put_back]
+    return lambda: [] if is_as_before() else [(put_back, collection)]
 
 
 def _of_numbers(live: Any) -> _Check:
@@ -136,7 +146,7 @@ def _of_numbers(live: Any) -> _Check:
             ((live == before) | ((live != live) & (before != before))).all()
         )
 
-    return lambda: [] if is_as_before() else [functools.partial(operator.setitem, live, ..., before)]
+    return lambda: [] if is_as_before() else [(functools.partial(operator.setitem, live, ..., before), live)]
 
 
 def _is_comparable(value: Any) -> bool:

@@ -2,16 +2,19 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 from trainer.checkpoint.restore import Restored, restore_newest, restore_since
 from trainer.checkpoint.saver import Saver
 from trainer.checks.nodes import NodeCheck
 from trainer.checks.replicas import ReplicaCheck
+from trainer.copying.handover import HandOver
+from trainer.copying.landing import Landing
 from trainer.data.streams import changed_files
 from trainer.devices.runtime import HALVES
 from trainer.distributed.group import Group
+from trainer.errors import StateDiscarded
 from trainer.loop.initial_weights import load_initial_weights
 from trainer.process.status import WorkerStatus
 from trainer.reporting.flops import peak_tflops
@@ -20,7 +23,6 @@ from trainer.run.folder import Submission
 from trainer.run.identity import RefusedChange, accept_changes, refuse_other_identity
 from trainer.run.journal import Row, read_voided
 from trainer.storage.retry import retry_for
-from trainer.tensors import shards
 from trainer.training.passes.trial import refuse_lone_samples
 from trainer.training.state import TrainState
 from trainer.training.variations import RATE_IS_STATE, begin_fork, parent_of, refuse_idle_optimizer_keys
@@ -42,11 +44,16 @@ class Synchronizer:
         self._saver, self._reporter, self._status = saver, reporter, status
         self._record = submission.record
         self._node, self.nodes = node, NodeCheck(workload, state.attributes.modules(), submission.number)
-        self._replicas = ReplicaCheck(workload, state)
+        self.replicas = ReplicaCheck(workload, state)
+        state.find_frozen()
         self.lineage = 0
         """The last generation whose state this worker had; 0 while it has none."""
 
-    def sync(self, group: Group) -> None:
+    def sync(self, group: Group, *, may_step: bool, deadly_steps: Set[int | None]) -> HandOver | None:
+        """`may_step` says that this worker knows of nothing to do before the next step, unless it is deadly.
+
+        If none does, a large state reaches newcomers during that step, and this returns their hand-over.
+        """
         self._status.wait_for_others()
         runtime = self._workload.runtime
         members = group.gather(
@@ -54,6 +61,9 @@ class Synchronizer:
                 # Equal steps of different groups may differ in rounding, so the lineage counts too.
                 "version": (*self._state.version, self.lineage) if self.lineage else (),
                 "prepared": self._state.prepared,
+                "as_built": self._state.is_as_built,
+                "may_step": may_step,
+                "deadly_steps": deadly_steps,
                 "identity": self._workload.identity(),
                 "node": self._node,
                 "fingerprint": self.nodes.hash,
@@ -79,39 +89,63 @@ class Synchronizer:
         self._reporter.attach(group, [] if overtaken else self._rows_to_write(group, members, source))
         self._agree_on_precision([members[source]] if versions[source] else members)
         self._reporter.describe_devices([(member["device"], member["peak_tflops"]) for member in members])
+        hand_over = None
         if overtaken or not versions[source]:
-            self._start_cold(group, missed or restore_newest(self._run, group, self._reporter.events))
+            self._start_cold(group, missed or self._restore(group), [one["as_built"] for one in members])
         else:
-            if len(set(states)) > 1:
-                self._bring_up_to_date(group, source, [one == states[source] for one in states])
             self._saver.regroup(group, [member["saver"] for member in members], missed and missed.manifest)
+            holders = [rank for rank, one in enumerate(states) if one == states[source]]
+            # Rank 0 always has a micro-batch, and who has older steps keeps them until it has the new ones.
+            are_newcomers = holders[0] == 0 and len(holders) == sum(map(bool, versions))
+            step = versions[source][0] + 1
+            overlapped = are_newcomers and all(
+                one["may_step"] and step not in one["deadly_steps"] for one in members
+            )
+            if len(holders) < group.size:
+                hand_over = self._bring_up_to_date(group, holders, overlapped=overlapped)
             self._reporter.meter.take_over(group, members[source]["meter"])
-        self.lineage, self._state.prepared = group.generation, 0
+        self._state.prepared = 0
         self._reporter.go_live()
+        return hand_over
 
     def verified_state(self, group: Group) -> dict[str, Any]:
         """The state, once it is known to be finite and the same on all."""
-        saved = self._own_state()
-        if drift := self._replicas.compare(group, saved):
-            self._hand_over(group, drift.source, needed=group.rank != drift.source)
-            saved = self._own_state()
+        saved = self.own_state()
+        if drift := self.replicas.compare(group, saved):
+            self._hand_over(group, [drift.source]).run()
+            saved = self.own_state()
             if group.rank == 0:
                 message = f"The workers' {drift.tensor} differed by rounding. All have taken over one state"
                 self._reporter.events.record("mended", message, step=self._state.step, tensor=drift.tensor)
-        self._replicas.refuse_non_finite(saved)
+        self.replicas.refuse_non_finite(saved)
+        own = self._state.still_frozen(saved)
+        agreed = set.intersection(*group.gather(set(own)))
+        saved["frozen"] = self._state.frozen = {known: own[known] for known in own if known in agreed}
         return saved
 
-    def _own_state(self) -> dict[str, Any]:
-        self._status.expect(self._workload.config.recovery.slow_timeout)
-        saved = self._state.state_dict()
-        self._status.wait_for_others()
-        return saved
+    def own_state(self) -> dict[str, Any]:
+        with self._status.working(self._workload.config.recovery.slow_timeout):
+            return self._state.state_dict()
 
-    def _bring_up_to_date(self, group: Group, source: int, is_current: Sequence[bool]) -> None:
-        """Copies of a spoiled replica could outvote the sound ones, so those are compared first."""
-        if sum(is_current) > 1:
-            self._replicas.compare(group, self._own_state() if is_current[group.rank] else None)
-        self._hand_over(group, source, needed=not is_current[group.rank])
+    def _bring_up_to_date(self, group: Group, holders: Sequence[int], *, overlapped: bool) -> HandOver | None:
+        hand_over, step = self._hand_over(group, holders), self._state.step
+        hand_over.begin() if overlapped else hand_over.run()
+        if group.rank == holders[0]:
+            size, when = (
+                hand_over.bytes_sent,
+                f"during step {step + 1}" if overlapped else f"after step {step}",
+            )
+            message = f"Handing {size / 2**20:.1f} MiB of state over {when}"
+            self._reporter.events.record("handed-over", message, step=step, bytes=size, overlapped=overlapped)
+        return hand_over if overlapped else None
+
+    def _hand_over(self, group: Group, holders: Sequence[int]) -> HandOver:
+        parts = (self._workload, self._state, self._status, self.replicas, group)
+        return HandOver(*parts, holders=holders, in_place=not self.lineage)
+
+    def _restore(self, group: Group) -> Restored | None:
+        landing = Landing(self._state, self._state.modules_state())
+        return restore_newest(self._run, group, self._reporter.events, landing.place)
 
     def _checkpoint_missed_by(self, group: Group, versions: Sequence[tuple[int, ...]]) -> Restored | None:
         """The newest intact one, if another group has saved while all these members were away."""
@@ -142,9 +176,12 @@ class Synchronizer:
             self._workload.runtime = dataclasses.replace(runtime, half=HALVES.get(precision))
             self._state.set_precision(precision)
 
-    def _start_cold(self, group: Group, restored: Restored | None) -> None:
+    def _start_cold(self, group: Group, restored: Restored | None, as_built: Sequence[bool]) -> None:
         workload, config = self._workload, self._workload.config
         notes = []
+        if not restored and not any(as_built):
+            raise StateDiscarded("The run's state is lost, and no worker still has the one to start from.")
+        first = 0 if restored else as_built.index(True)
         if trial := self._record.trial:
             refuse_idle_optimizer_keys(trial.settings, self._state)
         if restored:
@@ -153,19 +190,20 @@ class Synchronizer:
             except RefusedChange as error:
                 parent = parent_of(self._record, restored.manifest)
                 raise error.for_a_fork_of(parent.url) if parent else error from None
-        elif config.train.init_from and group.rank == 0:
+        elif config.train.init_from and group.rank == first:
             for path in load_initial_weights(workload, self._state, config.train.init_from):
                 workload.warn(f"{path} keeps the weights from before train.init_from")
+            self._state.find_frozen()
         for kind, message in notes if group.rank == 0 else ():
             self._reporter.events.record(kind, message, step=self._state.step)
         self._status.expect(config.recovery.slow_timeout)
         self._state.refuse_what_needs_pickle()
-        if group.rank == 0:
+        if group.rank == first:
             refuse_lone_samples(workload, self._state.step, [phase.name for phase in self._state.phases])
         self._status.wait_for_others()
-        if not restored:
+        if not restored and group.size > 1:
             # Equal seeds give equal weights, unless the task draws them from somewhere else.
-            self._hand_over(group, source=0, needed=group.rank != 0)
+            self._hand_over(group, [first]).run()
         self._reporter.rewind(restored.manifest.ledger if restored else None)
 
     def _resume(self, restored: Restored, group: Group) -> list[tuple[str, str]]:
@@ -177,12 +215,13 @@ class Synchronizer:
         changes = accept_changes(manifest.identity, workload.identity(), workload.config.train, files)
         probes = (manifest.model_extra or {}).get("probes")
         altered = probes and not changes.data and self.nodes.changes_since(probes, group)
-        self._load(saved)
+        with self._status.working(workload.config.recovery.slow_timeout):
+            self._state.load_state_dict(saved)
         if parent := parent_of(self._record, manifest):
             begin_fork(parent, workload, self._state, saved)
         elif self._state.has_new_rate_outranked_by(saved):
             workload.warn(RATE_IS_STATE)
-        self._saver.restored(self._state.version, manifest.time)
+        self._saver.restored(self._state.version, manifest)
         notes = [("restored", f"Resuming from the checkpoint of step {manifest.step}")]
         if changes.data:
             self._workload.change_data(manifest.step, manifest.identity)
@@ -200,20 +239,3 @@ class Synchronizer:
         if absent := self._state.absent_from(saved):
             self._workload.warn(f"The checkpoint holds no state for {', '.join(absent)}.")
         return notes
-
-    def _hand_over(self, group: Group, source: int, needed: bool) -> None:
-        if group.size == 1:
-            return
-        pieces = shards.split(self._state.state_dict()) if group.rank == source else []
-        received = []
-        for index, size in enumerate(group.gather([piece.size for piece in pieces])[source]):
-            buffer = group.broadcast_bytes(pieces[index].pack() if pieces else None, size, source)
-            if needed:
-                received.append(buffer)
-        if needed:
-            self._load(shards.join(received))
-
-    def _load(self, saved: Any) -> None:
-        self._status.expect(self._workload.config.recovery.slow_timeout)
-        self._state.load_state_dict(saved)
-        self._status.wait_for_others()

@@ -8,6 +8,7 @@ from typing import NoReturn, Protocol
 
 from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.upload import Destination
+from trainer.copying.handover import HandOver
 from trainer.data.plan import StepPlan
 from trainer.distributed.group import Group
 from trainer.distributed.tally import Votes
@@ -115,23 +116,43 @@ class Trainer:
         )
         self._halver = Halver(submission, workload, status, self.events)
         self._group = Group()
+        self._hand_over: HandOver | None = None
+        """One that the next step finishes."""
+        self._has_stepped_in_group = False
         self._short_of_nodes_since: float | None = None
 
     @property
     def has_state(self) -> bool:
         return self._status.has_state and self.state.is_sound
 
+    def warm_up(self, step: int) -> None:
+        """Does what makes a first step slow, such as compiling, on samples of the steps up to that one.
+
+        It spoils the state, so it is for a worker that is about to get another's.
+        """
+        try:
+            self._stepper.warm_up(step)
+            size, device = self.workload.config.resources.most_workers, self.state.device
+            self._saving.reserve_memory(Group(rank=size - 1, size=size, device=device, local_rank=size - 1))
+        except Exception as error:  # If it matters, a real step will meet it too.
+            cause = describe_failure(error, WorkerStatus()).message
+            self.events.record(
+                "no-warm-up", f"A new worker joins without warming up, as that failed: {cause}"
+            )
+
     def train(self, group: Group) -> Exit:
         self._status.generation, self._status.rank = group.generation, group.rank
         try:
             self._enter(group)
-            self._status.has_state = True
+            if not (self._hand_over and self._hand_over.is_receiver):
+                self._take_part(group)
             self._stepper.attach(group)
-            if self._observer:
-                self._observer.joined(group, self.state.step)
             return self._loop_or_save(group)
         except Outvoted as outvoted:
             self._obey(outvoted)
+        except GroupBroken:
+            self._refuse_to_go_back()
+            raise
         finally:
             self._saver.abandon()
             self.reporter.detach()
@@ -167,9 +188,28 @@ class Trainer:
 
     def _enter(self, group: Group) -> None:
         self._group = self.voter.group = group
-        self._synchronizer.sync(group)
+        self._hand_over, may_step = None, group.enough and self._may_step_at_once()
+        self._hand_over = self._synchronizer.sync(
+            group, may_step=may_step, deadly_steps=self.voter.deadly_steps
+        )
         self._balancer.attach(group)
-        self._saving.awaits_audit = self._is_unaudited(self.state.step)
+        self._saving.attach(awaits_audit=self._is_unaudited(self.state.step))
+        self._has_stepped_in_group = False
+
+    def _may_step_at_once(self) -> bool:
+        """Whether a newcomer could sit the next step out, and be checked once, before the update."""
+        if not self.state.is_large or self.state.phases[1:] or self.workload.config.recovery.audit_every:
+            return False
+        votes = self.voter.cast(self.state.step)
+        if votes.leaving or votes.cancelled or votes.save_first:
+            return False
+        is_busy = votes.held or self._over() or self._validation_due() or self._saving.is_kept()
+        return not (self._synchronizer.lineage and is_busy)
+
+    def _take_part(self, group: Group) -> None:
+        self._synchronizer.lineage, self._status.has_state = group.generation, True
+        if self._observer:
+            self._observer.joined(group, self.state.step)
 
     def _loop_or_save(self, group: Group) -> Exit:
         try:
@@ -189,7 +229,9 @@ class Trainer:
             raise
 
     def _loop(self, group: Group) -> Exit:
-        votes = self.voter.poll()
+        if self._hand_over:  # A poll would wait for the pieces that are on their way.
+            self._saving.pass_over()
+        votes = self._step(group) if self._hand_over else self.voter.poll()
         while True:
             if votes.failed:
                 if votes.save_first or votes.leaving == group.size:
@@ -214,7 +256,7 @@ class Trainer:
                 return Exit.NEWCOMERS
             if votes.save_first:
                 self._saving.save_now()
-            self._saving.save_if_due(votes, required=not group.enough)
+            self._saving.save_if_due(votes, required=not group.enough, before_a_step=not votes.held)
             if not group.enough:
                 votes = self._wait_for_nodes()
                 continue
@@ -222,17 +264,24 @@ class Trainer:
             votes = self._idle() if votes.held else self._step(group)
 
     def _step(self, group: Group) -> Votes:
-        step, saver = self.state.step + 1, self._saver
-        audited = is_audited(self.workload, step, before_a_save=saver.owed and not saver.in_flight)
+        step = self.state.step + 1
+        audited = is_audited(self.workload, step, before_a_save=self._saving.is_next)
         self.reporter.profiler.stepping(step)
         try:
-            result = self._stepper.step(lambda: self.voter.cast(step), audited=audited)
+            result = self._stepper.step(lambda: self.voter.cast(step), self._before_update, audited=audited)
         except Exception as error:
             if self._stepper.has_failed_its_audit and self._saving.awaits_audit:
                 self._saving.roll_back(f"The audit of step {step} has failed.", past_unaudited=True)
                 if isinstance(error, GroupBroken):
                     raise StateDiscarded("An audit failed, and a worker was lost meanwhile.") from None
             raise
+        finally:
+            self._saving.after_step()
+        if hand_over := self._hand_over:
+            self._hand_over, group.paces = None, ()
+            self._stepper.release_loader()
+            if hand_over.is_receiver:
+                self._take_part(group)
         self._saving.awaits_audit = self._is_unaudited(step) and not audited
         if self._observer:
             self._observer.stepped(group, step)
@@ -244,6 +293,9 @@ class Trainer:
             self.reporter.profiler.finish()
         if self.reporter.progress.needs_flops_of(result.plan.source):
             self._count_flops(result.plan)
+        if not self._has_stepped_in_group:
+            self._has_stepped_in_group = True
+            self._saving.reserve_memory(group)
         # The group may break in any of these, and the step is done.
         self.voter.follow(result.votes)
         if step in FIRST_CHECKS and group.size > 1:
@@ -253,6 +305,12 @@ class Trainer:
             if self._balancer.review():
                 self._stepper.release_loader()
         return result.votes
+
+    def _before_update(self) -> None:
+        """Finishes what was copying the state while the step only read it."""
+        if self._hand_over:
+            self._hand_over.finish()
+        self._saving.before_update()
 
     def _is_unaudited(self, step: int) -> bool:
         return bool(
@@ -270,7 +328,13 @@ class Trainer:
             self._saving.roll_back(reason)
         if rank in outvoted.faults:
             raise outvoted.faults[rank] from None
+        self._refuse_to_go_back()
         raise GroupBroken if self.state.is_sound else StateDiscarded(reason) from None
+
+    def _refuse_to_go_back(self) -> None:
+        """The next group's state may be older, and loading it would not undo all that this one's has set."""
+        if self._hand_over and self._hand_over.is_receiver:
+            raise StateDiscarded("The group broke before this worker's new state was checked.") from None
 
     def _count_flops(self, step: StepPlan) -> None:
         self._status.expect(self.workload.config.recovery.slow_timeout)

@@ -32,10 +32,10 @@ class Voter:
         self.has_failed = self.has_failed_for_good = False
         self.voted_to_leave = False
         self.counted_at = time.monotonic()
-        self._deadly_steps: set[int | None] = set()
+        self.deadly_steps: set[int | None] = set()
         """A step that has killed a worker may kill all the others, and the dead cannot save."""
         with contextlib.suppress(StorageError, DamagedRecord):
-            self._deadly_steps = {failure.step for failure in submission.failures() if not failure.fault}
+            self.deadly_steps = {failure.step for failure in submission.failures() if not failure.fault}
 
     def cast(self, step: int) -> Votes:
         """For the boundary after that step."""
@@ -52,8 +52,9 @@ class Voter:
             unwritten_rows=self._reporter.history.unwritten_count,
             held=self._holds(step),
             failed=self.has_failed,
-            save_first=self.has_failed_for_good or step + 1 in self._deadly_steps,
+            save_first=self.has_failed_for_good or step + 1 in self.deadly_steps,
             paces_due=self._balancer.is_due,
+            save_is_void=saver.is_void,
         )
 
     def poll(self) -> Votes:
@@ -69,4 +70,4 @@ class Voter:
         if votes.save_error_changed:
             self._status.wait_for_others()
             self._saver.share_errors(self.group)
-        self._saver.observe(bool(votes.saving))
+        self._saver.observe(bool(votes.saving), bool(votes.save_is_void))

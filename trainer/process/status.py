@@ -1,8 +1,10 @@
 """What a worker and whoever supervises it tell each other, in memory that two processes can share."""
 
+import contextlib
 import ctypes
 import enum
 import math
+from collections.abc import Iterator
 
 from trainer.process.counters import SharedCounters
 
@@ -51,6 +53,13 @@ class WorkerStatus(ctypes.Structure):
     def wait_for_others(self) -> None:
         """Waiting for a peer or the storage is never this worker's hang."""
         self.expect(math.inf)
+
+    @contextlib.contextmanager
+    def working(self, seconds: float) -> Iterator[None]:
+        """Between two waits for others."""
+        self.expect(seconds)
+        yield
+        self.wait_for_others()
 
     def ask_to_stop(self, how: Stop) -> None:
         self.stop = max(self.stop, how)

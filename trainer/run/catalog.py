@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from pydantic import ConfigDict
@@ -14,6 +14,8 @@ from trainer.run.folder import DamagedRecord, read_record
 from trainer.run.records import Ledger, Record, Scores, Versioned
 from trainer.storage import MissingObject, Storage
 
+FROZEN = "frozen"
+"""The folder, beside the checkpoints, of the objects that they share. Retention never touches it."""
 CHECKPOINTS_LISTED_PER_SAVE = 10
 """On average, however many a run keeps."""
 
@@ -33,6 +35,10 @@ class CheckpointId(NamedTuple):
     @property
     def manifest_key(self) -> str:
         return f"{self.folder}/manifest.json"
+
+    def key_of(self, name: str) -> str:
+        """Of one of its objects."""
+        return f"checkpoints/{name}" if name.startswith(f"{FROZEN}/") else f"{self.folder}/{name}"
 
     @classmethod
     def of_key(cls, key: str) -> Self | None:
@@ -73,7 +79,13 @@ class Manifest(Versioned):
 
     @property
     def object_keys(self) -> set[str]:
-        return {f"{self.id.folder}/{stored.name}" for stored in self.objects}
+        """Those in its own folder."""
+        return {key for stored in self.objects if CheckpointId.of_key(key := self.id.key_of(stored.name))}
+
+    @property
+    def frozen(self) -> dict[str, int]:
+        """The size of each object that it shares with other checkpoints, by its signature."""
+        return dict((self.model_extra or {}).get("frozen_sizes", {}))
 
     @property
     def ledger(self) -> Ledger | None:
@@ -161,7 +173,7 @@ class Catalog:
         raise ConfigError(f"There is no checkpoint of step {step}. The run has steps {steps}.")
 
     def read_object(self, checkpoint: CheckpointId, stored: StoredObject, buffer: memoryview) -> None:
-        key = f"{checkpoint.folder}/{stored.name}"
+        key = checkpoint.key_of(stored.name)
         try:
             size = self.storage.read_into(key, buffer)
         except MissingObject as error:
@@ -170,6 +182,15 @@ class Catalog:
             raise Damaged(f"{key} has {size} bytes instead of {stored.size}")
         if hashlib.sha256(buffer).hexdigest() != stored.sha256:
             raise Damaged(f"{key} does not match its checksum")
+
+    def frozen_objects(self, sizes: Mapping[str, int]) -> list[StoredObject]:
+        """Those with these signatures that are there, and of full size."""
+        found = {}
+        for entry in self.storage.list(f"checkpoints/{FROZEN}") if sizes else ():
+            match = re.fullmatch(rf"checkpoints/({FROZEN}/(\w+)-(\w+)\.safetensors)", entry.key)
+            if match and sizes.get(match[2]) == entry.size:
+                found[match[2]] = StoredObject(name=match[1], size=entry.size, sha256=match[3])
+        return list(found.values())
 
     def discard_unaudited(self, generation: int) -> int:
         """After that generation has failed an audit. Returns the step of the newest checkpoint that stays."""
@@ -209,9 +230,7 @@ class Catalog:
         for found in needless:
             self._manifests.pop(found, None)
         if sweeping:
-            self.storage.clear_unfinished(
-                "checkpoints", lambda key: (CheckpointId.of_key(key) or newest) < newest
-            )
+            self.storage.clear_unfinished("checkpoints", lambda key: _is_before(key, newest))
             # Listing them all at every save would take time in the square of their number.
             pause = len(self._left_by_pruning) // CHECKPOINTS_LISTED_PER_SAVE
             self._next_sweep = (newest.generation, newest.serial + pause)
@@ -226,6 +245,11 @@ def retained(newest_first: Sequence[Manifest], keep: int) -> set[CheckpointId]:
     steps.update(manifest.step for manifest in newest_first if manifest.permanent)
     audited = [manifest.id for manifest in newest_first if not manifest.is_unaudited]
     return {by_step[step] for step in steps if step in by_step} | set(audited[:1])
+
+
+def _is_before(key: str, newest: CheckpointId) -> bool:
+    """`newest` has all the frozen objects that it needs, and a later save would only try again."""
+    return key.startswith(f"checkpoints/{FROZEN}/") or (CheckpointId.of_key(key) or newest) < newest
 
 
 def _best_step(manifest: Manifest, score: str) -> int:

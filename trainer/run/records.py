@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from trainer.errors import Fault
 
-FORMAT = 1
+FORMAT = 2
 """The version of the run folder and of its checkpoints."""
 
 INHERITED = 0

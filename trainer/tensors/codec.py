@@ -84,7 +84,7 @@ def unflatten(skeleton: Any, tensors: Mapping[str, Tensor]) -> Any:
         case {"$tensor": name}:
             return tensors[name]
         case {"$array": name}:
-            return tensors[name].numpy().copy()
+            return tensors[name].numpy(force=True).copy()
         case {"$float": text}:
             return float(text)
         case {"$bytes": text}:

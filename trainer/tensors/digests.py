@@ -15,7 +15,6 @@ from torch import Tensor
 
 T = TypeVar("T")
 
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _DIRECTIONS, _PERIOD, _ROWS_AT_ONCE = 4, 4099, 1024
 _MOST_PARTS = 64
 """Of one sample's floating-point tensors and numbers, which are sketched one by one."""
@@ -38,10 +37,17 @@ def is_dense(value: Any) -> bool:
 
 
 def checksum(tensor: Tensor) -> Tensor:
-    """Any flipped bit changes it. It copies nothing, and does not depend on the layout or the device."""
-    real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-    word = _WORDS[real.element_size()]
-    return real.detach().view(word).sum(dtype=word).long()
+    """Any flipped bit changes it. It does not depend on the layout or the device."""
+    words, tail = as_words(tensor)
+    return words.sum() + tail.sum() if len(tail) else words.sum()
+
+
+def as_words(tensor: Tensor, multiple_of: int = 1) -> tuple[Tensor, Tensor]:
+    """Its bytes as 64-bit words, and the rest. A narrower sum may miss that all values have moved alike."""
+    data = tensor.detach().resolve_conj().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
+    data = data.clone() if data.storage_offset() % 8 else data
+    edge = len(data) - len(data) % (8 * multiple_of)
+    return data[:edge].view(torch.int64), data[edge:]
 
 
 def read_all(numbers: Sequence[Tensor]) -> list[Any]:

@@ -6,7 +6,7 @@ header is written here, and tensors are views of the very buffer that gets uploa
 
 import json
 import struct
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,7 +47,7 @@ class Shard:
     """One file's worth of live tensors, not yet copied."""
 
     header: bytes
-    tensors: Sequence[Tensor]
+    tensors: Mapping[str, Tensor]
     size: int
 
     def allocate(self, *, pinned: bool = False) -> Tensor:
@@ -57,7 +57,7 @@ class Shard:
         """From a GPU into pinned memory the copy is asynchronous."""
         offset, pinned = len(self.header), buffer.is_pinned()
         as_bytes(buffer)[:offset] = self.header
-        for tensor in self.tensors:
+        for tensor in self.tensors.values():
             view = buffer[offset : offset + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
             view.copy_(tensor, non_blocking=pinned)
             offset += tensor.nbytes
@@ -67,11 +67,23 @@ class Shard:
         return self.copy_into(self.allocate())
 
 
-def split(state: Any, parts: int = 1) -> list[Shard]:
-    """Shards for `parts` workers to share. The first is the skeleton alone, so the rest keep their size."""
+def split(state: Any, parts: int = 1, apart: Iterable[Sequence[str]] = ()) -> list[Shard]:
+    """Shards for `parts` workers to share. The first is the skeleton alone, so the rest keep their size.
+
+    Each list of names in `apart` gets a shard to itself, and those come last.
+    """
     skeleton, tensors = flatten(state)
+    last = [{name: tensors.pop(name) for name in names if name in tensors} for names in apart]
     total = sum(tensor.nbytes for tensor in tensors.values())
     limit = min(max(total // (4 * parts), SMALLEST_SHARD), LARGEST_SHARD)
+    return [
+        _shard({}, {"state": skeleton}),
+        *(_shard(one, None) for one in (*grouped(tensors, limit), *last)),
+    ]
+
+
+def grouped(tensors: Mapping[str, Tensor], limit: int) -> list[dict[str, Tensor]]:
+    """In order, with up to `limit` bytes or one tensor in each."""
     groups: list[dict[str, Tensor]] = [{}]
     filled = 0
     for name, tensor in tensors.items():
@@ -80,28 +92,37 @@ def split(state: Any, parts: int = 1) -> list[Shard]:
             filled = 0
         groups[-1][name] = tensor
         filled += tensor.nbytes
-    return [_shard({}, {"state": skeleton}), *(_shard(group, None) for group in groups)]
+    return groups
 
 
 def pack(state: Any) -> Tensor:
-    """All of `state` in one buffer."""
+    """All of `state` in one buffer. It is padded, so that several side by side keep their tensors aligned."""
     skeleton, tensors = flatten(state)
-    return _shard(tensors, {"state": skeleton}).pack()
+    shard = _shard(tensors, {"state": skeleton})
+    buffer = torch.empty(shard.size + -shard.size % 64, dtype=torch.uint8)
+    buffer[shard.size :] = 0
+    return shard.copy_into(buffer)
 
 
-def join(buffers: Iterable[Tensor]) -> Any:
-    """The state in these shards. Its tensors are views of the buffers."""
-    skeleton, tensors = None, {}
-    for buffer in buffers:
-        data = as_bytes(buffer)
-        start = 8 + struct.unpack_from("<Q", data)[0]
-        header = json.loads(bytes(data[8:start]))
-        if metadata := header.pop("__metadata__", None):
-            skeleton = json.loads(metadata["state"])
-        for name, entry in header.items():
-            begin, end = (start + offset for offset in entry["data_offsets"])
-            tensors[name] = buffer[begin:end].view(_DTYPES[entry["dtype"]]).view(entry["shape"])
+def join(buffers: Iterable[Tensor], place: Callable[[str, Tensor], Tensor] | None = None) -> Any:
+    """The state in these shards. Its tensors are views of the buffers, or what `place` makes of those."""
+    skeleton, tensors = None, dict[str, Tensor]()
+    for found, views in map(read, buffers):
+        skeleton = skeleton if found is None else found
+        tensors |= {name: place(name, view) for name, view in views.items()} if place else views
     return unflatten(skeleton, tensors)
+
+
+def read(buffer: Tensor) -> tuple[Any, dict[str, Tensor]]:
+    """The skeleton if this shard has it, and views of its tensors."""
+    data, tensors = as_bytes(buffer), dict[str, Tensor]()
+    start = 8 + struct.unpack_from("<Q", data)[0]
+    header = json.loads(bytes(data[8:start]))
+    metadata = header.pop("__metadata__", None)
+    for name, entry in header.items():
+        begin, end = (start + offset for offset in entry["data_offsets"])
+        tensors[name] = buffer[begin:end].view(_DTYPES[entry["dtype"]]).view(entry["shape"])
+    return json.loads(metadata["state"]) if metadata else None, tensors
 
 
 def assign(sizes: Sequence[int], workers: int) -> list[int]:
@@ -133,4 +154,4 @@ def _shard(tensors: Mapping[str, Tensor], metadata: Mapping[str, Any] | None) ->
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(len(text) + 8) % 64)
     prefix = struct.pack("<Q", len(text)) + text
-    return Shard(prefix, [tensor for _, tensor in ordered], len(prefix) + offset)
+    return Shard(prefix, dict(ordered), len(prefix) + offset)

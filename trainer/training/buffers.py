@@ -46,7 +46,7 @@ class Buffers:
         self.rewind()
 
     def after_micro_batch(self, index: int) -> None:
-        if index == 0:
+        if index == 0 and self._slots:
             kept = self._live()
             if self._of_joint_loss:
                 kept = list(map(_latest, self._at_start, kept, self._of_joint_loss))
@@ -92,6 +92,8 @@ class Buffers:
         return all(map(torch.equal, self._live(), values))
 
     def assign(self, values: Sequence[Tensor]) -> None:
+        if not self._slots:
+            return None
         live = self._live()
         if self._fit(live) and (values is self._at_start or self._fit(values)):
             return self._copy(live, values)

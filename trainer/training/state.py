@@ -2,18 +2,20 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from trainer.checkpoint.saver import Version
 from trainer.checkpoint.weights import plain_name
 from trainer.errors import ConfigError
 from trainer.run.identity import refuse_changes
-from trainer.tensors import shards
+from trainer.tensors import frozen, shards
+from trainer.tensors.codec import flatten
+from trainer.tensors.digests import is_dense
 from trainer.training.saved.attributes import Attributes, load_task_state
 from trainer.training.saved.model import ModelState, parameters_of
 from trainer.training.saved.optimizer import is_optimizer, parameters_in
@@ -26,6 +28,9 @@ from trainer.training.update.loss_scale import LossScale
 from trainer.training.update.updater import Phase, Updater, choose_optimizers
 from trainer.training.workload import Workload
 
+OVERLAP_BYTES = 4 * 2**20
+"""Of weights. A smaller state is copied too quickly to be worth doing that beside a step."""
+
 
 class TrainState:
     def __init__(self, workload: Workload) -> None:
@@ -33,6 +38,10 @@ class TrainState:
         self.step = 0
         self.is_sound = True
         """False while it is half changed, and once it is disputed or not finite. Then it is not saved."""
+        self.is_as_built = True
+        """Only then can a run start from it."""
+        self.frozen: frozen.Pieces = {}
+        self.device = workload.runtime.device
         self.prepared = 0
         """1 once the next step's `before_step` has begun, and 2 once it is done. It may change the state."""
         self.scored: dict[str, dict[int, Any]] = {}
@@ -68,12 +77,38 @@ class TrainState:
             parameter.requires_grad_(False)
         self._model = ModelState(task)
         self._trained_as_built = {parameter for parameter in self._optimized() if parameter.requires_grad}
+        self._summed: object = None
         self._set_trained(self._trained_as_built)
         self.set_precision(workload.runtime.precision)
 
     @property
     def version(self) -> Version:
         return self.step, self.board.validated_step
+
+    @property
+    def is_large(self) -> bool:
+        return sum(parameter.nbytes for parameter in self._names) >= OVERLAP_BYTES
+
+    def steady_memory(self) -> set[int]:
+        """The addresses of weights, moments and averages, which ordinarily only an update changes."""
+        kept = (one for updater in self.updaters for one in getattr(updater.optimizer, "state", {}).values())
+        moments = (moment for one in kept if isinstance(one, dict) for moment in one.values())
+        return _addresses([*parameters_of(self._workload.task).values(), *moments, *self.averaging.tensors()])
+
+    def exposed_memory(self) -> set[int]:
+        """Those of them that the task may yet write to before the update."""
+        if self._workload.hooks.before_step:
+            return self.steady_memory()
+        return _addresses(parameters_of(self._workload.task).values())
+
+    def find_frozen(self) -> None:
+        """Takes the weights that are not trained, as they are now, for those that never change."""
+        untrained, tensors = _addresses(self._bystanders), flatten(self.modules_state())[1]
+        self.frozen = frozen.cut({name: one for name, one in tensors.items() if one.data_ptr() in untrained})
+
+    def still_frozen(self, saved: Mapping[str, Any]) -> frozen.Pieces:
+        """`saved` is its own `state_dict`."""
+        return frozen.unchanged(self.frozen, flatten(saved)[1]) if self.frozen else {}
 
     def set_precision(self, precision: str) -> None:
         self.scaler.enabled = precision == "fp16"
@@ -162,6 +197,7 @@ class TrainState:
             "late_copies": self.attributes.late_copies,
             "scoreboard": dataclasses.asdict(self.board),
             "earlier_data": self._workload.earlier_data,
+            "frozen": self.frozen,
             "step": self.step,
         }
 
@@ -170,8 +206,8 @@ class TrainState:
         return {"model": self._model.state_dict()["model"], "attributes": self.attributes.state_dict()}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """Keys that the first release did not write may be absent."""
-        self.is_sound, self.scored = False, {}
+        """It may keep tensors of `saved`. Keys that the first release did not write may be absent."""
+        self.is_sound, self.is_as_built, self.scored = False, False, {}
         optimizers = [saved, *saved.get("other_optimizers", ())]
         refuse_changes(*({"the number of optimizers": len(some)} for some in (optimizers, self.updaters)))
         self.load_for_scoring(saved)
@@ -183,6 +219,10 @@ class TrainState:
         self.averaging.load_state_dict(saved.get("averaged", {}))
         self.scaler.load_state_dict(saved["scaler"])
         self.board = Scoreboard(**saved["scoreboard"])
+        if "frozen" in saved:
+            self.frozen = saved["frozen"]
+        else:
+            self.find_frozen()
         self.is_sound = True
 
     def load_for_scoring(self, saved: Mapping[str, Any]) -> None:
@@ -222,9 +262,17 @@ class TrainState:
     def _set_trained(self, trained: set[Tensor]) -> None:
         """A parameter that gets frozen stays among them, so that workers always sum the same gradients."""
         self._trained, self._was_optimized = trained, self._optimized()
-        self.parameters = [parameter for parameter in self._names if parameter in trained]
+        parameters = [parameter for parameter in self._names if parameter in trained]
+        phases = [phase.parameters() for phase in self.phases]
+        if (set(parameters), phases) != self._summed:  # A new list tells the step to make its sums anew.
+            self.parameters, self._summed = parameters, (set(parameters), phases)
         self._bystanders: dict[Tensor, str] = {
             p: name for name, p in parameters_of(self._workload.task).items() if p not in trained
         }
         loose = {one: name for name, one in self.attributes.current().items() if isinstance(one, Tensor)}
         self._bystanders |= {one: name for one, name in loose.items() if one in self._stepped_by_task}
+
+
+def _addresses(values: Iterable[Any]) -> set[int]:
+    tensors = (one for one in values if is_dense(one) and not nn.parameter.is_lazy(one))
+    return {one.data_ptr() for one in tensors if type(one.detach()) is Tensor}

@@ -26,6 +26,7 @@ from trainer.training.passes.audit import Audit
 from trainer.training.passes.backward import Passes
 from trainer.training.passes.batches import Batches
 from trainer.training.passes.result import StepResult
+from trainer.training.passes.warm_up import warm_up_passes
 from trainer.training.saved.unsaved import loss_watched
 from trainer.training.saved.values import owned
 from trainer.training.scoreboard import qualified
@@ -44,6 +45,9 @@ class Stepper:
         self._encode: Any = prepared(task.encode) if workload.joint_sources else None
         self._batches = Batches(workload, status)
         self._sums: dict[str | None, tuple[list[Tensor], GradientSum]] = {}
+        self._group, self._summed = Group(), list[Tensor]()
+        self._is_shared = self._is_settled = False
+        """Whether the sums are for several workers, and whether no collective can still write to them."""
         self._tried: set[str] = set()
         """The sources of which this worker has done a step."""
         self._audit: Audit | None = None
@@ -54,16 +58,37 @@ class Stepper:
         return self._audit is not None and self._audit.has_failed
 
     def attach(self, group: Group) -> None:
-        """Buffers are made anew, since a broken group's collectives may yet write into the old ones."""
+        """After a step that broke, memory is made anew, since its collectives may yet write into the old."""
         self._group, self._tally = group, Tally(group)
-        self._make_sums()
+        if self._is_settled and self._is_shared == (group.size > 1):
+            for _, gradients in self._sums.values():
+                gradients.attach(group)
+        else:
+            self._make_sums(shared=group.size > 1)
+        self._state.averaging.follow(self._state.parameters)
         self._buffers = Buffers(nn.ModuleList(self._state.attributes.modules().values()), group)
         self.release_loader()
+
+    def warm_up(self, step: int) -> None:
+        """It also makes the memory that steps in a group will need."""
+        state, phases = self._state, [phase.name for phase in self._state.phases]
+        state.is_as_built = False
+        warm_up_passes(self._workload, self._status, step, phases, self._loss, self._encode)
+        # A task's own optimizer may keep things from its first step that no hand-over replaces.
+        for updater in (one for one in state.updaters if one.follows_spec):
+            for parameter in state.parameters:
+                parameter.grad = torch.zeros_like(parameter)
+            updater.step(1.0, skipped=False)
+            self._drop_gradients()
+        self._make_sums(shared=True)
 
     def release_loader(self) -> None:
         self._batches.release_loader()
 
-    def step(self, cast_votes: Callable[[], Votes], *, audited: bool = False) -> StepResult:
+    def step(
+        self, cast_votes: Callable[[], Votes], before_update: Callable[[], None], *, audited: bool = False
+    ) -> StepResult:
+        """`before_update` is called once, while the first gradients are being summed."""
         started = time.perf_counter()
         workload, state = self._workload, self._state
         result = StepResult(workload.plan.step(step := state.step + 1))
@@ -75,15 +100,21 @@ class Stepper:
             if workload.hooks.before_step:
                 self._prepare(workload.hooks.before_step, step, unless_done)
             if self._summed is not state.parameters:
-                self._make_sums()
+                self._make_sums(shared=self._is_shared)
+                state.averaging.follow(state.parameters)
+            self._is_settled = False
             self._batches.begin_step(result, self._group)
             self._audit = Audit(workload, self._group, self._batches) if audited else None
             if state.phases[1:]:
                 self._keep_copies(unless_done)
             with loss_watched(workload, state.attributes.current()) if is_first else contextlib.nullcontext():
                 for phase in state.phases:
-                    terms |= self._run(phase, result, cast_votes if phase is state.phases[-1] else Votes)
+                    votes = cast_votes if phase is state.phases[-1] else Votes
+                    terms |= self._run(
+                        phase, result, votes, before_update if phase is state.phases[0] else None
+                    )
             unless_done.pop_all()
+        self._is_settled = True
 
         # From here on no peer is needed, and every worker computes the same.
         state.step, state.prepared = step, 0
@@ -105,7 +136,11 @@ class Stepper:
         return result
 
     def _run(
-        self, phase: Phase, result: StepResult, cast_votes: Callable[[], Votes]
+        self,
+        phase: Phase,
+        result: StepResult,
+        cast_votes: Callable[[], Votes],
+        before_update: Callable[[], None] | None,
     ) -> dict[str, tuple[float, float]]:
         """Updates the phase's parameters, and returns each term's weighted sum and weight."""
         workload, state, plan = self._workload, self._state, result.plan
@@ -135,7 +170,7 @@ class Stepper:
             busy.stop()
             result.busy_seconds += waited - result.communication_seconds
             state.refuse_stray_gradients()
-            result.votes, used, terms, norms = self._exchange(passes, cast_votes)
+            result.votes, used, terms, norms = self._exchange(passes, cast_votes, before_update)
             result.busy_seconds += busy.seconds()
             if self._audit:
                 self._audit.judge()
@@ -169,12 +204,16 @@ class Stepper:
             else:
                 passes.separately(self._loss)
 
-    def _exchange(self, passes: Passes, cast_votes: Callable[[], Votes]) -> Totals:
+    def _exchange(
+        self, passes: Passes, cast_votes: Callable[[], Votes], before_update: Callable[[], None] | None
+    ) -> Totals:
         if self._group.size > 1:  # Alone, a device that never answers is this worker's hang.
             self._status.wait_for_others()
         stopwatch = self._workload.runtime.stopwatch()
         used = passes.gradients.start_exchange()
         self._buffers.start_exchange()
+        if before_update:
+            before_update()
 
         def norms() -> list[Tensor]:
             stopwatch.stop()
@@ -234,20 +273,17 @@ class Stepper:
                 "micro-batches does to them. joint_loss() sees a whole step."
             )
 
-    def _make_sums(self) -> None:
+    def _make_sums(self, *, shared: bool) -> None:
         for _, gradients in self._sums.values():
             gradients.close()
-        self._summed = self._state.parameters
-        self._state.averaging.follow(self._summed)
+        self._summed, self._is_shared, self._is_settled = self._state.parameters, shared, True
         for phase in self._state.phases:
             own = phase.parameters()
             parameters = [parameter for parameter in self._summed if parameter in own]
             if self._workload.config.train.bitwise:
                 gradients = TreeSum(parameters, self._group)
             else:
-                gradients = (
-                    AllReduceSum(parameters, self._group) if self._group.size > 1 else LocalSum(parameters)
-                )
+                gradients = AllReduceSum(parameters, self._group) if shared else LocalSum(parameters)
             self._sums[phase.name] = (parameters, gradients)
 
     def _drop_gradients(self) -> None:

@@ -13,7 +13,7 @@ from trainer.data.plan import MicroBatch, validation_batches
 from trainer.devices.runtime import modules_of
 from trainer.distributed.engine_group import default_group_hidden
 from trainer.distributed.group import Group
-from trainer.errors import ConfigError
+from trainer.errors import ConfigError, NonFiniteError
 from trainer.inspection.hooks import overrides
 from trainer.inspection.modes import set_modes
 from trainer.process import seeds
@@ -23,7 +23,7 @@ from trainer.tensors.batches import map_leaves
 from trainer.tensors.codec import is_storable
 from trainer.training.buffers import Buffers
 from trainer.training.scoreboard import qualified
-from trainer.training.scoring.columns import BatchScores, off_device, refuse_non_finite_loss, summarize
+from trainer.training.scoring.columns import BatchScores, has_finite_loss, off_device, summarize
 from trainer.training.scoring.leftovers import Leftovers
 from trainer.training.scoring.metric_objects import Contribution
 from trainer.training.state import TrainState
@@ -80,34 +80,36 @@ class _Validation:
             self._pool(kept)
             left = [index for index in batches if index not in kept or index == 0]  # The preview is of 0.
             own = {left[place]: batches[left[place]] for place in group.share(len(left))}
-            shares = self._gather(own, earlier, kept, whole=group.size == 1)
+            scored, shares = self._score(own, kept, whole=group.size == 1)
             self.is_alone = any(one["left_state"] for one in shares)
         if self.is_alone:
             self._workload.warn(_ALONE, kind="scored-alone")
             kept.clear()
-            shares = self._gather(batches if group.rank == 0 else {}, earlier, {}, whole=True)
-        found = kept | {index: batch for one in shares for index, batch in one["scored"].items()}
+            scored, shares = self._score(batches if group.rank == 0 else {}, {}, whole=True)
         if any(one["stopped"] for one in shares):
-            kept |= found if group.size > 1 and not self.is_alone else {}
+            self._pool(kept)
             return False
-        ordered = [found[index] for index in batches]
-        scored = [scores for scores, _ in ordered]
+        # A column may be as large as the set, so only the worker that summarizes gets them all.
+        parts = group.collect((scored, earlier))
+        found = kept | {index: batch for some, _ in parts for index, batch in some.items()}
 
-        def summary() -> tuple[dict[str, float], dict[str, Any]]:
+        def summary() -> tuple[dict[str, float], dict[str, Any], bool]:
             self._status.expect(self._workload.config.recovery.slow_timeout)
-            self._metrics.add_up([one["earlier"] for one in shares])
-            self._metrics.add_up([metrics for _, metrics in ordered], scored=True)
+            columns, metrics = zip(*(found[index] for index in batches), strict=True) if batches else ((), ())
+            self._metrics.add_up([one for _, one in parts])
+            self._metrics.add_up(metrics, scored=True)
             with self._leftovers.of_summarize() as report:
-                scores = summarize(self._workload, source, scored)
+                scores = summarize(self._workload, source, columns)
             self._status.wait_for_others()
-            return scores, report
+            return scores, report, has_finite_loss(columns)
 
-        scores, report = group.decide(summary)
+        scores, report, is_finite = group.decide(summary)
         self.validated.scores |= scores
         if group.rank:
             self._leftovers.share(report)
         self.is_alone |= bool(report["unshared"]) and group.size > 1
-        refuse_non_finite_loss(source, scored)
+        if not is_finite:
+            raise NonFiniteError(f"The validation {qualified(source, 'loss')} is not finite")
         return True
 
     def _pool(self, kept: Scored) -> None:
@@ -119,11 +121,12 @@ class _Validation:
             for some in self._group.gather({index: kept[index] for index in kept.keys() - others}):
                 kept |= map_leaves(some, off_device)
 
-    def _gather(
-        self, batches: Mapping[int, MicroBatch], earlier: Contribution, kept: Scored, *, whole: bool
-    ) -> list[Any]:
+    def _score(
+        self, batches: Mapping[int, MicroBatch], kept: Scored, *, whole: bool
+    ) -> tuple[Scored, list[dict[str, bool]]]:
+        """This worker's results, and how it went for each."""
         scored: Scored = {}
-        own: dict[str, Any] = {"scored": scored, "earlier": earlier, "stopped": False}
+        own = {"stopped": False}
         self._status.expect(self._workload.config.recovery.slow_timeout)
         with self._leftovers.of_evaluate(whole=whole) as has_left_state:
             loaded = self._workload.loader.load(batches.values())
@@ -146,7 +149,7 @@ class _Validation:
         if self._workload.runtime.device.type == "cuda":
             torch.cuda.synchronize(self._workload.runtime.device)
         self._status.wait_for_others()
-        return self._group.gather(own)
+        return scored, self._group.gather(own)
 
     def _evaluate(self, planned: MicroBatch, batch: Any) -> BatchScores:
         count = self._workload.count(batch, planned.source, len(planned.indices))

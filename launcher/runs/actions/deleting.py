@@ -8,7 +8,7 @@ from trainer.errors import ConfigError
 from trainer.run.folder import Submission
 from trainer.storage import open_storage
 
-_WRITTEN_BEFORE_THE_SUBMISSION = ("checkpoints/step-", "history/00000000/", "drafts/")
+_WRITTEN_BEFORE_THE_SUBMISSION = ("checkpoints/step-", "checkpoints/frozen/", "history/00000000/", "drafts/")
 _CLOCK_SLACK_SECONDS = 900.0
 
 

@@ -30,7 +30,9 @@ from trainer.storage import Storage, StorageError, open_storage
 from trainer.storage.parallel import parallel_map
 
 _PARALLEL_COPIES = 4
-_LEFT_BY_A_KILLED_FORK = re.compile(r"code/\w{64}\.tar\.gz|(checkpoints/step-\d+-g0-0|history/00000000)/.*")
+_LEFT_BY_A_KILLED_FORK = re.compile(
+    r"code/\w{64}\.tar\.gz|(checkpoints/(step-\d+-g0-0|frozen)|history/00000000)/.*"
+)
 
 
 class Stored(NamedTuple):
@@ -148,16 +150,18 @@ def _inherit(catalog: Catalog, manifest: Manifest, storage: Storage) -> None:
     """The checkpoint, the best ones before it that are still kept, and the history up to it."""
     best_steps = set(manifest.best.values()) - {manifest.step}
     earlier = [one for one in reversed(catalog.committed()) if one.step in best_steps and one < manifest.id]
-    copies = []
+    copies = list[Manifest]()
     for original in [*{one.step: one for one in catalog.readable(earlier)}.values(), manifest]:
         # The parent's hours are not the fork's.
         copy = original.replace(generation=INHERITED, serial=0, ledger=None).sealed()
 
         def copy_object(stored: StoredObject, original: Manifest = original, copy: Manifest = copy) -> None:
             catalog.read_object(original.id, stored, buffer := memoryview(bytearray(stored.size)))
-            storage.write(f"{copy.id.folder}/{stored.name}", buffer)
+            storage.write(copy.id.key_of(stored.name), buffer)
 
-        parallel_map(copy_object, original.objects, _PARALLEL_COPIES)
+        copied = {one.id.key_of(stored.name) for one in copies for stored in one.objects}
+        new = [stored for stored in original.objects if copy.id.key_of(stored.name) not in copied]
+        parallel_map(copy_object, new, _PARALLEL_COPIES)
         copies.append(copy)
     rows = [row for row in read_history(catalog.storage) if row["step"] <= manifest.step]
     storage.write(f"{history_folder(INHERITED)}/000000.jsonl", b"".join(map(encode_row, rows)))

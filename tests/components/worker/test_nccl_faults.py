@@ -13,9 +13,9 @@ KILL = {"at": "loss", "step": 5, "do": "kill"}
 def test_a_torn_hand_over_never_becomes_a_newcomers_state(make_run):
     run = make_run(held=True, steps=30, resources={"workers": 2}, args={"faults": [KILL], "hidden": 256})
     # Only a piece with the optimizer's moments is this large, so it is not the start's hand-over.
-    run.simulate_nccl({"do": "tear", "at": "broadcast", "rank": 0, "least_bytes": 40_000})
+    run.simulate_nccl({"do": "tear", "at": "alltoall", "rank": 0, "least_bytes": 40_000})
     run.start()
-    run.wait_for(lambda: run.faults_fired() == 2, "the torn broadcast")
+    run.wait_for(lambda: run.faults_fired() == 2, "the torn hand-over")
     run.wait_for_workers(2)
     run.finish()
 
@@ -50,7 +50,8 @@ def test_a_newcomer_that_is_slower_than_every_timeout_breaks_no_group(make_run):
     run.append_to_task(
         """
         def loss(self, batch, source, real=Probe.loss):
-            if vars(self).setdefault("first_step", self.step) > 0:
+            # Not in its warm-up, which is at step 0. It stands for one that compiles again in the group.
+            if self.step and vars(self).setdefault("first_step", self.step) > 4:
                 self.misbehave("compiling", None)
             return real(self, batch, source)
 

@@ -154,7 +154,7 @@ class Communicator:
         threading.Thread(target=lambda: connected.append(self.connect_gloo()), daemon=True).start()
         while kernel := self.kernels.get():
             work, kind, output, own, collective = kernel
-            fault = self.fault_at(kind, output.nbytes)
+            fault = self.fault_at(kind, max(output.nbytes, own.nbytes))
             # On copies, so that gloo never writes into a tensor after its abort.
             result = output.clone()
             sent = result if own is output else own.clone()

@@ -101,9 +101,9 @@ class Deep(Task):
     """Many buckets, one layer that no step uses, and optionally one shared under reentrant checkpointing."""
 
     def __init__(self, reentrant=False):
-        from trainer.distributed import gradients
+        from trainer.distributed import gradients, group
 
-        gradients.BUCKET_BYTES = 64
+        gradients.BUCKET_BYTES, group.LEAST_BROADCAST = 64, 0
         self.model = nn.ModuleList(nn.Linear(4, 4) for _ in range(5))
         self.reentrant = reentrant
         self.train_data = TensorDataset(torch.randn(24, 4))

@@ -39,7 +39,7 @@ def regroup(savers):
 
 
 def test_two_workers_of_a_node_hold_a_whole_copy_and_the_others_their_share(node):
-    held = [sum(map(len, saver._memory.values())) / BYTES for saver in node[0]]
+    held = [sum(map(len, saver.memory.buffers)) / BYTES for saver in node[0]]
     assert held == pytest.approx([1, 1] + [1 / 8] * 6, rel=0.01)
 
 

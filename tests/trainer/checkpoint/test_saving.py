@@ -262,12 +262,11 @@ def test_a_restore_reads_the_store_once_whatever_the_number_of_workers(make_run,
     train_probe_on(2, run)
     size = Catalog(run.folder.storage).newest().size
     run.change(train={"duration": "6 steps"})
-    with fault_proxy.injecting(Fault.TRUNCATE, method="GET", path="shard-00002", times=1):
+    with fault_proxy.injecting(Fault.TRUNCATE, method="GET", path="shard-00001", times=1):
         train_probe_on(5, run)
 
-    assert (
-        size <= sum(count for path, count in fault_proxy.downloaded.items() if "shard" in path) < 1.2 * size
-    )
+    downloaded = sum(count for path, count in fault_proxy.downloaded.items() if ".safetensors" in path)
+    assert size <= downloaded - 24 * 2**20 < 1.2 * size  # The last save reads the frozen weights back.
     assert not run.events("checkpoint-damaged")
     run.assert_ended_as_if_undisturbed()
 

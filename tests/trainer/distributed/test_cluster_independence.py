@@ -67,3 +67,12 @@ def test_overlapping_buckets_give_the_same_sum_and_leave_unused_layers_alone(mak
         states.append(run.state())
     torch.testing.assert_close(*states)
     assert "0.weight" not in states[1]["optimizer"]
+
+
+def test_bitwise_buckets_that_are_sent_during_the_backward_pass_keep_every_bit(make_run):
+    states = []
+    for workers in (1, 2, 3):  # Of seven micro-batches, some of three workers hold two subtrees.
+        run = make_run(steps=4, train={"batch_size": 14})
+        assert fit_on(workers, Deep, run.spec | {"args": {}}) == [0] * workers
+        states.append(run.state())
+    assert_same_bits(states[1:], [states[0]] * 2)

@@ -41,10 +41,10 @@ def parent():
 def die_before_the_last_sum():
     """With phases, all but the last have then changed the weights."""
 
-    def exchange(stepper, passes, votes, real=Stepper._exchange):
+    def exchange(stepper, passes, *rest, real=Stepper._exchange):
         if (passes.result.plan.step, passes.is_last_phase, passes.group.rank) == (KILLED_IN, True, 0):
             os.kill(os.getpid(), signal.SIGKILL)
-        return real(stepper, passes, votes)
+        return real(stepper, passes, *rest)
 
     Stepper._exchange = exchange
 

@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from trainer.distributed.group import Group
     from trainer.training.passes.result import StepResult
 
-_DATA, _COMPUTE, _COMMUNICATION = map(PHASES.index, ("data", "compute", "communication"))
+_DATA, _COMPUTE, _COMMUNICATION, _CHECKPOINT = map(
+    PHASES.index, ("data", "compute", "communication", "checkpoint")
+)
 
 
 class Meter:
@@ -25,15 +27,18 @@ class Meter:
         self._submission, self._counters, self._seconds = submission, counters, counters.seconds
         self._started = time.time()
         self._lap_started = self._stood_at = time.monotonic()
-        self._leads, self._step = False, 0
+        self._leads, self._step, self._saving = False, 0, 0.0
         self._opening = (Ledger(), list(self._seconds))
         """The ledger as this group took it over, and the counters at that moment."""
 
     def stepped(self, result: "StepResult") -> None:
         now, seconds, counters = time.monotonic(), self._seconds, self._counters
+        saving, self._saving = self._saving, 0.0
+        communication = max(0.0, result.communication_seconds - saving)
         seconds[_DATA] += result.data_seconds
-        seconds[_COMMUNICATION] += result.communication_seconds
-        seconds[_COMPUTE] += now - self._lap_started - result.data_seconds - result.communication_seconds
+        seconds[_CHECKPOINT] += saving
+        seconds[_COMMUNICATION] += communication
+        seconds[_COMPUTE] += now - self._lap_started - result.data_seconds - communication - saving
         self._lap_started, self._step = now, result.plan.step
         counters.own_steps += 1
         counters.own_micro_batches += result.own_micro_batches
@@ -57,6 +62,13 @@ class Meter:
             self.charge("validation")
         finally:
             self._counters.validating = False
+
+    @contextlib.contextmanager
+    def saving_within_a_step(self) -> Iterator[None]:
+        """The step takes that wait for part of its communication."""
+        started = time.monotonic()
+        yield
+        self._saving = time.monotonic() - started
 
     def ledger(self) -> Ledger:
         """As of the last lap's end."""
@@ -94,5 +106,6 @@ class Meter:
 
     def _open(self, group: "Group", ledger: Ledger) -> None:
         self._leads, self._step, self._lap_started = group.rank == 0, ledger.step, time.monotonic()
+        self._saving = 0.0
         ledger = ledger.replace(submission=self._submission.number, generation=group.generation)
         self._opening = (ledger, list(self._seconds))

@@ -133,7 +133,7 @@ class _Witness:
         self._parameters, self._exact, self._keeps = parameters, exact, inner is not None
         self._inner = inner = inner or LocalSum(parameters)
         self.begin_step, self.start_exchange, self.sums = inner.begin_step, inner.start_exchange, inner.sums
-        self.install, self.close = inner.install, inner.close
+        self.attach, self.install, self.close = inner.attach, inner.install, inner.close
         self.digest = Digest("")
 
     def backward(self, index: int, loss: Tensor | None, *, last: bool) -> None:

@@ -19,16 +19,24 @@ def try_out(workload: Workload, loaded: Any, source: str, step: int, phases: Seq
     """Forward and backward, in each phase."""
     for phase in phases:
         workload.enter(step, phase)
-        task, batch = copy.copy(workload.task), workload.runtime.move(copy.deepcopy(loaded))
-        with _undone(workload), workload.generators.borrowed(step), default_group_hidden():
-            with workload.runtime.autocast():
-                if source in workload.joint_sources:
-                    outputs = list(task.encode(batch, source).values())
-                else:
-                    returned = task.loss(batch, source)
-                    outputs = [] if returned is None else [named_terms(returned)["loss"]]
-            if ends := [one.sum() for one in outputs if isinstance(one, Tensor) and one.requires_grad]:
-                sum(ends[1:], ends[0]).backward()
+        task = copy.copy(workload.task)
+        with _undone(workload):
+            forward_and_backward(workload, loaded, source, step, task.loss, getattr(task, "encode", None))
+
+
+def forward_and_backward(
+    workload: Workload, loaded: Any, source: str, seed: int, loss: Any, encode: Any
+) -> None:
+    batch = workload.runtime.move(copy.deepcopy(loaded))
+    with workload.generators.borrowed(seed), default_group_hidden():
+        with workload.runtime.autocast():
+            if source in workload.joint_sources:
+                outputs = list(encode(batch, source).values())
+            else:
+                returned = loss(batch, source)
+                outputs = [] if returned is None else [named_terms(returned)["loss"]]
+        if ends := [one.sum() for one in outputs if isinstance(one, Tensor) and one.requires_grad]:
+            sum(ends[1:], ends[0]).backward()
 
 
 def refuse_lone_samples(workload: Workload, step: int, phases: Sequence[str | None]) -> None:

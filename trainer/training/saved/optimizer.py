@@ -15,7 +15,7 @@ from trainer.errors import ConfigError
 from trainer.inspection.generators import GeneratorState, is_own_generator
 from trainer.inspection.objects import attributes_of
 from trainer.run.identity import refuse_changes
-from trainer.training.saved.values import evolved, owned, placed_like
+from trainer.training.saved.values import evolved, laid_out_like, owned, placed_like
 
 _PARAMETER = "$parameter"
 
@@ -150,7 +150,7 @@ class OptimizerState:
             if key == "step" and not on_device:
                 placed[key] = owned(value)
             elif isinstance(value, Tensor) and value.shape == parameter.shape:
-                placed[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+                placed[key] = laid_out_like(parameter, value, value.dtype)
             else:
                 placed[key] = owned(value, parameter.device)
         return placed

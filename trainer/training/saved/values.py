@@ -34,6 +34,15 @@ def placed_like(saved: Any, current: Any, device: torch.device | None) -> Any:
     return copy.copy(saved) if isinstance(saved, np.ndarray | set) else saved
 
 
+def laid_out_like(parameter: Tensor, value: Tensor, dtype: torch.dtype) -> Tensor:
+    """`value` itself if it fits and has its memory to itself, which saves a copy of a large state."""
+    like = torch.empty_like(parameter, device="meta")
+    fits = (value.device, value.dtype, value.stride()) == (parameter.device, dtype, like.stride())
+    if fits and value.untyped_storage().nbytes() == value.nbytes:
+        return value.detach()
+    return torch.empty_like(parameter, dtype=dtype).copy_(value.detach())
+
+
 def evolved(now: Mapping[str, Any], as_built: Mapping[str, Any]) -> dict[str, Any]:
     """What has changed while running. The rest are settings, which are the next submit's to choose."""
     return {key: value for key, value in now.items() if key not in as_built or differs(value, as_built[key])}

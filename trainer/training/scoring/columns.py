@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.errors import ConfigError, NonFiniteError
+from trainer.errors import ConfigError
 from trainer.training.scoreboard import qualified
 from trainer.training.workload import Workload
 
@@ -69,7 +69,6 @@ def _is_mean(value: Any) -> bool:
     return value.ndim == 0 if isinstance(value, Tensor) else isinstance(value, numbers.Real)
 
 
-def refuse_non_finite_loss(source: str, batches: Sequence[BatchScores]) -> None:
-    for count, named in batches:
-        if count and "loss" in named and not torch.as_tensor(named["loss"]).isfinite().all():
-            raise NonFiniteError(f"The validation {qualified(source, 'loss')} is not finite")
+def has_finite_loss(batches: Sequence[BatchScores]) -> bool:
+    losses = (named["loss"] for count, named in batches if count and "loss" in named)
+    return all(torch.as_tensor(loss).isfinite().all() for loss in losses)

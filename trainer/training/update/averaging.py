@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from trainer import torch_private
 from trainer.checkpoint.weights import plain_name
 from trainer.training.saved.optimizer import parameters_in
+from trainer.training.saved.values import laid_out_like
 
 
 class Averaging:
@@ -29,7 +30,10 @@ class Averaging:
     def follow(self, parameters: Sequence[Tensor]) -> None:
         """Call it before their first update. Until then a parameter is its own average."""
         if self._decay:
-            self._averages |= {p: _wide_copy(p, p) for p in parameters if p not in self._averages}
+            self._averages |= {p: _wide(p, p.detach().clone()) for p in parameters if p not in self._averages}
+
+    def tensors(self) -> list[Tensor]:
+        return list(self._averages.values())
 
     def update(self) -> None:
         if self._decay and self._averages:
@@ -63,16 +67,15 @@ class Averaging:
 
     def load_state_dict(self, saved: Mapping[str, Tensor]) -> None:
         if self._decay:
-            self._averages = {p: _wide_copy(p, saved[n]) for n, p in self._parameters.items() if n in saved}
+            self._averages = {p: _wide(p, saved[n]) for n, p in self._parameters.items() if n in saved}
 
     def _affected(self) -> set[Tensor]:
         return {*self._averages, *(p for optimizer in self._switching for p in parameters_in(optimizer))}
 
 
-def _wide_copy(parameter: Tensor, value: Tensor) -> Tensor:
+def _wide(parameter: Tensor, value: Tensor) -> Tensor:
     """In 16 bits, a thousandth of a step would be rounded away."""
-    dtype = torch.promote_types(parameter.dtype, torch.float32)
-    return torch.empty_like(parameter, dtype=dtype).copy_(value.detach())
+    return laid_out_like(parameter, value, torch.promote_types(parameter.dtype, torch.float32))
 
 
 def _assign(values: Mapping[Tensor, Tensor]) -> None:

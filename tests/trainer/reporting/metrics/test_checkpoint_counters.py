@@ -25,7 +25,7 @@ def test_a_held_up_save_is_one_failure_and_then_a_checkpoint_with_its_ledger(tmp
         upload = Upload(
             destination,
             DRAFT.with_ledger(ledger),
-            {0: torch.zeros(64, dtype=torch.uint8)},
+            {"shard-00000": torch.zeros(64, dtype=torch.uint8)},
             position=0,
             uploaders=1,
             before_commit=publisher.flush,
