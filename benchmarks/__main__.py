@@ -17,6 +17,7 @@ NAMES = (
     "growth",
     "metrics_cost",
     "checkpoints",
+    "large",
     "streaming",
 )
 

@@ -1,26 +1,21 @@
-"""Stall, save-to-commit, restore and peak memory, against MinIO on loopback."""
+"""Save-to-commit, restore and peak memory, against MinIO on loopback."""
 
 import io
 import os
 import resource
 import time
 import uuid
-import warnings
-from types import SimpleNamespace
 
 import boto3
 import psutil
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
-from benchmarks.harness import on_workers, ratio, report, scratch
+from benchmarks.harness import on_workers, report
 from tests.support.object_stores import MinIO
 from trainer.checkpoint.restore import read_state
 from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.upload import Destination
-from trainer.checks.replicas import ReplicaCheck
 from trainer.config.model import Checkpoint
 from trainer.distributed.group import Group
 from trainer.process.status import WorkerStatus
@@ -64,18 +59,11 @@ def ours(url, mebibytes, rounds):
         "validation": {},
         "identity": {},
     }
-    replicas = ReplicaCheck(None, SimpleNamespace(modules_state=dict))  # It needs more only for a difference.
-
-    def check():
-        replicas.compare(group, state)
-        replicas.refuse_non_finite(state)
-
-    checks, stalls, commits = [], [], []
+    commits = []
     for step in range(1 + rounds):
-        draft, started = Manifest(step=step, objects=(), **facts), time.perf_counter()
-        checks.append(timed(check)[0])
-        copy = timed(lambda draft=draft: saver.save(group, state, draft, (draft.step, 0)))[0]
-        stalls.append(checks[-1] + copy)
+        dist.barrier()
+        started = time.perf_counter()
+        saver.save(group, state, Manifest(step=step, objects=(), **facts), (step, 0))
         while saver.in_flight:
             time.sleep(0.01)
             saver.observe(bool(group.sum([saver.busy])[0]))
@@ -85,32 +73,10 @@ def ours(url, mebibytes, rounds):
     manifest = catalog.newest()
     restores = [timed(lambda: read_state(catalog, manifest, group))[0] for _ in range(rounds)]
     return {
-        ("stall", "s"): stalls[1:],
-        ("of which checking the state", "s"): checks[1:],
-        ("stall of the first save, which allocates", "s"): stalls[:1],
         ("save to commit, with pruning", "s"): commits[1:],
         ("restore", "s"): restores,
         ("peak memory beyond the state, while saving", "MiB"): [extra / 2**20],
     }
-
-
-def async_save(folder, tuned):
-    warnings.simplefilter("ignore")
-    join_group()
-    state, stalls, own_group = make_state(512), [], dist.new_group()
-    # This stager reuses its buffers. Its other options need a GPU, or return before the copy is done.
-    off = dict.fromkeys(
-        ("use_pinned_memory", "use_shared_memory", "use_async_staging", "use_non_blocking_copy"), False
-    )
-    options = {
-        "process_group": own_group,
-        "async_stager": DefaultStager(StagingOptions(**off)) if tuned else None,
-    }
-    for _ in range(1 + ROUNDS):
-        stall, pending = timed(lambda: dcp.async_save(state, checkpoint_id=folder, **options))
-        pending.result()
-        stalls.append(stall)
-    return {("stall", "s"): stalls[1:]}
 
 
 def torch_and_boto3(bucket):
@@ -131,14 +97,15 @@ def torch_and_boto3(bucket):
 
 
 def show(label, workers, function, *arguments):
-    """Each figure is the slowest worker's. Returns the first one's median."""
+    """Each figure is the slowest worker's."""
     results = on_workers(workers, function, *arguments)
     label = f"{label}, {workers} worker{'s' * (workers > 1)}"
     worst = {
         key: [max(each) for each in zip(*(result[key] for result in results), strict=True)]
         for key in results[0]
     }
-    return [report(f"{label}: {name}", values, unit) for (name, unit), values in worst.items()][0]  # noqa: RUF015
+    for (name, unit), values in worst.items():
+        report(f"{label}: {name}", values, unit)
 
 
 def main():
@@ -146,10 +113,6 @@ def main():
         bucket = server.new_bucket()
         os.environ.update(bucket.environment())
         for workers in (1, 2):
-            stall = show("ours, 512 MiB", workers, ours, f"{bucket.url}/{uuid.uuid4()}", 512, ROUNDS)
-            for tuned in (False, True):
-                with scratch() as folder:
-                    label = "async_save with reused buffers" if tuned else "async_save"
-                    ratio(f"our stall / {label}", stall / show(label, workers, async_save, folder, tuned))
+            show("ours, 512 MiB", workers, ours, f"{bucket.url}/{uuid.uuid4()}", 512, ROUNDS)
         show("torch and boto3, 512 MiB", 1, torch_and_boto3, bucket.name)
         show("ours, 5120 MiB", 1, ours, f"{bucket.url}/{uuid.uuid4()}", 5120, 2)

@@ -15,15 +15,25 @@ import yaml
 
 from benchmarks.harness import BIN, PEERS, ROOT
 from benchmarks.workloads import PACED_MICRO_BATCH, PACED_SAVE_EVERY
+from components.rendezvous.messages import Invitation
 from tests.support.ports import reserved_port
-from tests.support.runs import signal_family, wait_until
+from tests.support.runs import merged, signal_family, wait_until
+from trainer.run.folder import RunFolder
+from trainer.storage import open_storage
 
 PEER_JOB = (sys.executable, "-m", "benchmarks.peer_jobs")
 
 
 class Cluster:
-    def __init__(self, nodes, *, tuned=False, workers=1):
-        self.nodes, self.tuned, self.workers = nodes, tuned, workers
+    def __init__(self, nodes, *, tuned=False, workers=1, layers=0, pause=0.03, spec=None):
+        """`layers` are those of the large model, `pause` pads a micro-batch, and `spec` changes ours."""
+        self.nodes, self.tuned, self.workers, self.layers, self.spec = (
+            nodes,
+            tuned,
+            workers,
+            layers,
+            spec or {},
+        )
         self.fewest = max(1, nodes - 1)
         self._folder = tempfile.TemporaryDirectory(prefix="bench-", ignore_cleanup_errors=True)
         self.home, self.port = Path(self._folder.name), reserved_port()
@@ -31,6 +41,8 @@ class Cluster:
             "STEP_LOG": str(self.home / "steps"),
             "HOME": str(self.home),
             "PYTHONPATH": str(ROOT),
+            "PACED_LAYERS": str(layers),
+            "PACED_SECONDS": str(pause),
         }
         self._started, self._nodes = [], {}
 
@@ -96,10 +108,10 @@ class Ours(Cluster):
             "task": "benchmarks.tasks:Paced",
             "resources": {"nodes": f"{self.fewest}-{self.nodes}", "workers": self.workers},
             "train": {"duration": "1M steps", "batch_size": PACED_MICRO_BATCH * micro_batches},
-            "checkpoint": {"every": f"{PACED_SAVE_EVERY} steps"},
+            "checkpoint": {} if self.layers else {"every": f"{PACED_SAVE_EVERY} steps"},
         }
         (self.home / "job").mkdir()
-        (self.home / "job" / "spec.yaml").write_text(yaml.safe_dump(spec))
+        (self.home / "job" / "spec.yaml").write_text(yaml.safe_dump(merged(spec, self.spec)))
         return self.home / "job" / "spec.yaml"
 
     def begin(self):
@@ -116,6 +128,13 @@ class Ours(Cluster):
         submitting.submit(load_spec(path), path.parent, "by-hand", ByHand(), attached=False)
         self.environment |= {"LAUNCHER_ADDRESS": "127.0.0.1", "TMPDIR": str(self.home)}
         super().begin()
+
+    @property
+    def run(self):
+        return RunFolder(open_storage(str(self.home / "job" / "runs" / "paced")))
+
+    def coordinator(self):
+        return self.run.generation_claim(self.run.latest_generation(), Invitation).coordinator.node.name
 
     def node_command(self, index):
         return (*self._agent, "--name", f"node{index}")
@@ -149,7 +168,8 @@ class Torchft(Cluster):
 
     def node_command(self, index):
         # A survivor that is no neighbour of the victim waits out the collective's timeout.
-        return (*PEER_JOB, "torchft", self.fewest, 1 if self.tuned else 5)
+        # With the large model, a sound one can take more than a second.
+        return (*PEER_JOB, "torchft", self.fewest, (3 if self.layers else 1) if self.tuned else 5)
 
 
 class RayTrain(Cluster):

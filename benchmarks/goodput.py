@@ -22,17 +22,20 @@ def kept_seconds(steps, start, end):
     return total
 
 
+def steps_under_kills(cluster, started, period, kills):
+    for kill in range(kills):
+        victim = 1 + kill % (NODES - 1)
+        cluster.hit(victim)
+        cluster.replace(victim)
+        time.sleep(started + (kill + 1) * period - time.time())
+    return cluster.steps()
+
+
 def main():
     for name, (kind, tuned) in contenders().items():
         with kind(NODES, tuned=tuned) as cluster:
             cluster.wait_for_size(NODES)
-            started = time.time()
-            for kill in range(KILLS):
-                victim = 1 + kill % (NODES - 1)
-                cluster.hit(victim)
-                cluster.replace(victim)
-                time.sleep(started + (kill + 1) * PERIOD_SECONDS - time.time())
-            steps = cluster.steps()
+            steps = steps_under_kills(cluster, started := time.time(), PERIOD_SECONDS, KILLS)
         starts = [started + kill * PERIOD_SECONDS for kill in range(KILLS)]
         shares = [kept_seconds(steps, start, start + PERIOD_SECONDS) / PERIOD_SECONDS for start in starts]
         report(f"{name}: goodput per 15 s", shares, "%", 100)

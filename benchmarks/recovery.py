@@ -2,10 +2,13 @@
 
 import itertools
 import signal
+import sys
 import time
 
 from benchmarks.clusters import Ours, Torchft, contenders
 from benchmarks.harness import report
+
+BUSY_PROCESSES = 32
 
 
 def longest_gap(cluster, since):
@@ -14,9 +17,9 @@ def longest_gap(cluster, since):
     return max(pairs, key=lambda pair: pair[1][0] - pair[0][0])
 
 
-def lose_node(cluster, index, number=signal.SIGKILL):
+def lose_node(cluster, index, number=signal.SIGKILL, settled_after=10):
     """Seconds until the next step, and completed steps lost."""
-    cluster.wait_for_size(cluster.nodes)
+    cluster.wait_for_size(cluster.nodes, settled_after)
     struck = time.time()
     cluster.hit(index, number)
     cluster.wait_for_size(cluster.nodes - 1, steps=3)
@@ -36,6 +39,31 @@ def bring_back(cluster, index):
     return after[0] - before[0]
 
 
+def silent_nodes(cluster):
+    """Each falls silent once, since one that has come back is given the whole timeout the next time."""
+    left, seconds = {f"node{index}": index for index in range(cluster.nodes)}, {True: [], False: []}
+    while left:
+        cluster.wait_for_size(cluster.nodes)
+        is_coordinator = (name := cluster.coordinator()) in left
+        index = left.pop(name if is_coordinator else min(left))
+        seconds[is_coordinator].append(lose_node(cluster, index, signal.SIGSTOP)[0])
+        cluster.hit(index, signal.SIGCONT)
+    for role, some in zip(("coordinator", "node"), seconds.values(), strict=True):
+        if some:
+            report(f"a silent {role} to the next step", some, "s")
+
+
+def false_alarms():
+    """With far more busy processes than cores."""
+    with Ours(6) as cluster:
+        cluster.wait_for_size(cluster.nodes)
+        for _ in range(BUSY_PROCESSES):
+            cluster.spawn(sys.executable, "-c", "while True: pass")
+        before = cluster.run.latest_generation()
+        time.sleep(60)
+        report("regroups in a minute under load", [cluster.run.latest_generation() - before], "")
+
+
 def main():
     for name, (kind, tuned) in contenders().items():
         # Engines that restart every worker get fewer, or two cores would be slow to import torch for all.
@@ -51,8 +79,6 @@ def main():
             report(f"{name}: completed steps lost", [lost for _, lost in losses], "steps")
             if kind is Ours:
                 report(f"{name}: pause for a join", joins, "s")
-                silences = []
-                for index in range(3):
-                    silences.append(lose_node(cluster, index, signal.SIGSTOP)[0])
-                    cluster.hit(index, signal.SIGCONT)
-                report(f"{name}: a silent node to the next step (timeout 5 s)", silences, "s")
+                silent_nodes(cluster)
+        if kind is Ours:
+            false_alarms()

@@ -7,9 +7,10 @@ import time
 import torch
 from torch import nn
 
+from benchmarks import workloads
 from benchmarks.harness import on_workers, report, scratch
 from benchmarks.tasks import Timed
-from benchmarks.workloads import tiny_data, tiny_model
+from benchmarks.workloads import LARGE_WIDTH, tiny_data, tiny_model
 from trainer.checks.nodes import NodeCheck
 from trainer.config.model import Checkpoint
 from trainer.devices.check import check_health
@@ -22,7 +23,7 @@ HOUR = 3600
 
 
 def large_model():
-    return nn.Sequential(nn.Linear(64, 2048), *(nn.Linear(2048, 2048) for _ in range(16)))
+    return nn.Sequential(nn.Linear(64, LARGE_WIDTH), *workloads.large_model())
 
 
 def timed(function, seconds):

@@ -11,6 +11,7 @@ from torch.utils.data import TensorDataset
 TINY_BATCH = 32
 CONV_MICRO_BATCH, CONV_ACCUMULATION = 16, 4
 PACED_MICRO_BATCH, PACED_SAVE_EVERY = 8, 50
+LARGE_LAYERS, LARGE_WIDTH = 16, 2048
 
 
 def tiny_model():
@@ -37,14 +38,22 @@ def conv_data():
     return TensorDataset(torch.randn(4096, 3, 32, 32), torch.randint(10, (4096,)))
 
 
+def large_model(layers=LARGE_LAYERS):
+    """With AdamW's moments, each layer is 48 MiB of state."""
+    norm = nn.LayerNorm(LARGE_WIDTH, elementwise_affine=False)  # Or a deep one would overflow.
+    return nn.Sequential(*(one for _ in range(layers) for one in (nn.Linear(LARGE_WIDTH, LARGE_WIDTH), norm)))
+
+
 def paced_model():
+    if layers := int(os.environ["PACED_LAYERS"]):
+        return large_model(layers)
     return nn.Sequential(nn.Linear(256, 2048), nn.ReLU(), nn.Linear(2048, 256))
 
 
 def paced_loss(model):
     """The sleep stands in for a GPU's work, so that six nodes fit on two cores."""
-    inputs = torch.randn(PACED_MICRO_BATCH, 256)
-    time.sleep(0.03)
+    inputs = torch.randn(PACED_MICRO_BATCH, model[0].in_features)
+    time.sleep(float(os.environ["PACED_SECONDS"]))
     return nn.functional.mse_loss(model(inputs), inputs)
 
 
