@@ -10,7 +10,7 @@ from launcher.gpus import visible_gpus
 from tests.gpu.device import ON_GPU, RESOURCES, assert_is_the_device, on_three_nodes
 from tests.support.groups import train_probe_on
 from tests.support.runs import assert_same_bits
-from tests.trainer.copying.test_handover import KILL, LARGE, cancel_after_the_join
+from tests.trainer.copying.test_handover import KILL, LARGE, cancel_after_the_join, lose_a_worker
 
 
 def test_a_drill_with_every_kind_of_fault_ends_bit_identical(make_run, monkeypatch, record_property):
@@ -36,8 +36,7 @@ def test_a_large_state_reaches_a_newcomer_during_a_step(make_run, monkeypatch):
     run = make_run(steps=10**6, train=train, args=LARGE | KILL)
     on_three_nodes(run, monkeypatch)
     run.change(recovery={"join_window": "2m"})
-    run.start()
-    run.wait_for(run.faults_fired, "the kill")
+    lose_a_worker(run)
     cancel_after_the_join(run)
 
     calm = make_run(steps=run.last_step(), train=train, args=LARGE, resources=RESOURCES)

@@ -262,6 +262,7 @@ def test_a_restore_reads_the_store_once_whatever_the_number_of_workers(make_run,
     train_probe_on(2, run)
     size = Catalog(run.folder.storage).newest().size
     run.change(train={"duration": "6 steps"})
+    fault_proxy.downloaded.clear()
     with fault_proxy.injecting(Fault.TRUNCATE, method="GET", path="shard-00001", times=1):
         train_probe_on(5, run)
 

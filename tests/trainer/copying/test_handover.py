@@ -11,6 +11,13 @@ LARGE = {"hidden": 4096, "ballast": 5}
 KILL = {"faults": [{"at": "loss", "step": 5, "do": "kill"}]}
 FOR_EVER = {"steps": 10**6, "resources": {"workers": 3}}
 """Not held, since a run that stands still has no step to overlap."""
+WAITS_TO_START = """
+    class Probe(Probe):
+        def __init__(self, **args):
+            super().__init__(**args)
+            while list(self.notes.glob("fired-*")) and not (self.notes / "start").exists():
+                time.sleep(0.01)
+"""
 WAITS_TO_WARM_UP = """
     class Probe(Probe):
         is_warm = False
@@ -26,6 +33,25 @@ WAITS_TO_WARM_UP = """
         def faults_so_far(self):
             return list(self.notes.glob("fired-*"))
 """
+DIES_BESIDE_COPIES = """
+    from trainer.copying.background_save import BackgroundSave
+    from trainer.copying.handover import HandOver
+
+    class Probe(Probe):
+        def __init__(self, **args):
+            super().__init__(**args)
+
+            def commit(save, real=BackgroundSave.commit):
+                self.misbehave("save", None)
+                return real(save)
+
+            def finish(hand_over, real=HandOver.finish):
+                if hand_over._group.rank == 1:  # Rank 0 has the event to write.
+                    self.misbehave("hand-over", None)
+                real(hand_over)
+
+            BackgroundSave.commit, HandOver.finish = commit, finish
+"""
 CLAMPS = """
     class Probe(Probe):
         def __init__(self, **args):
@@ -39,11 +65,19 @@ CLAMPS = """
 """
 
 
+def lose_a_worker(run):
+    """Its replacement starts only once the others are past that step, before which they would save."""
+    run.append_to_task(WAITS_TO_START)
+    run.start()
+    run.wait_for(run.faults_fired, "the kill")
+    run.train(3)
+    (run.notes / "start").touch()
+
+
 def replace_a_worker(make_run, code):
     run = make_run(**FOR_EVER, args=LARGE | KILL, train={"schedule": "constant"})
     run.append_to_task(code)
-    run.start()
-    run.wait_for(run.faults_fired, "the kill")
+    lose_a_worker(run)
     return run
 
 
@@ -79,7 +113,7 @@ def test_a_piece_that_nccl_tears_is_sent_again_before_the_update(make_run):
     tear = {"do": "tear", "at": "alltoall", "rank": 1, "least_bytes": 2**16}
     run = make_run(**FOR_EVER, args=LARGE | KILL, train={"bitwise": False})
     run.simulate_nccl(tear)
-    run.start()
+    lose_a_worker(run)
     run.wait_for(lambda: run.faults_fired() == 2, "the tear")
     cancel_after_the_join(run)
 
@@ -91,3 +125,17 @@ def test_a_piece_that_nccl_tears_is_sent_again_before_the_update(make_run):
 def test_a_newcomer_gets_what_the_forward_pass_has_written_into_the_weights(make_run):
     run = replace_a_worker(make_run, code=CLAMPS)
     cancel_and_compare(run, make_run, CLAMPS)
+
+
+def test_a_holder_may_die_during_a_background_save_and_during_a_hand_over(make_run):
+    faults = [{"at": place, "do": "kill"} for place in ("save", "hand-over")]
+    settings = {"train": {"schedule": "constant"}, "checkpoint": {"every": "5 steps"}}
+    run = make_run(**FOR_EVER, args=LARGE | {"faults": faults}, **settings)
+    run.append_to_task(DIES_BESIDE_COPIES)
+    lose_a_worker(run)
+    run.wait_for(lambda: run.faults_fired() == 2, "both kills")
+    cancel_and_compare(run, make_run)
+
+    earlier = make_run(steps=run.checkpoint_steps()[0], args=LARGE, train=settings["train"])
+    earlier.fit()
+    assert_same_bits(run.state(str(earlier.steps)), earlier.state())

@@ -6,6 +6,7 @@ from launcher.testing import SchedulerConformance
 from launcher.testing.site import Site
 
 
+@pytest.mark.services
 class TestLocal(SchedulerConformance):
     @pytest.fixture
     def site(self, tmp_path: Path) -> Site:
