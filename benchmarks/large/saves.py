@@ -75,7 +75,7 @@ def main():
         for workers in (1, 2) if is_small else (1,):
             label = f"{size}, {workers} worker{'s' * (workers > 1)}"
             peer = report(f"{label}: async_save", slowest(workers, async_save, 48 * layers), "s")
-            cases = {"padded": (layers / 16, 6 if is_small else 3, "every")}
+            cases = {"padded": (layers / 16, 6, "every")}
             if is_small:
                 cases |= {"not padded": (0, 6, "every"), "permanent": (0.3, 3, "permanent_every")}
             for name, case in cases.items():
