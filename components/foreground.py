@@ -26,8 +26,8 @@ def train(ready: Prepared) -> None:
     from trainer.standalone.training import train_in_group
 
     record = ready.submission.record
-    # A breakpoint in a loader process would have no terminal.
-    spec = record.spec | {"train": record.spec["train"] | {"loader_workers": 0}}
+    # A breakpoint in a loader process would have no terminal, and there is no other worker to hold a shard.
+    spec = record.spec | {"train": record.spec["train"] | {"loader_workers": 0, "shards": 1}}
     submission = Submission(ready.submission.run, record.replace(spec=spec))
     with engine_group(submission.task_config) as (group, runtime):
         train_in_group(submission, group, runtime)

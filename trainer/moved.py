@@ -115,6 +115,7 @@ MOVED = {
     "trainer.gradients": Now("trainer.distributed.gradients"),
     "trainer.group": Now("trainer.distributed.group"),
     "trainer.job": Now("trainer.training.workload", Job="trainer.training.workload:Workload"),
+    "trainer.checkpoint.weights": Now("trainer.checkpoint.weights", "trainer.offline.exporting"),
     "trainer.loading": Now("trainer.process.loading"),
     "trainer.loop": Now("trainer.loop.trainer"),
     "trainer.metrics": Now("trainer.reporting.metrics"),

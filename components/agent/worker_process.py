@@ -16,7 +16,7 @@ from components.lifecycle import exit_codes
 from components.lifecycle.oom import oom_kills
 from components.preparation.node import restore_files
 from components.worker.assignment import Assignment
-from trainer.process.failures import locate
+from trainer.process.failures import LESS_MEMORY, locate
 from trainer.process.status import WorkerStatus
 from trainer.run.records import Failure
 
@@ -104,7 +104,7 @@ class WorkerProcess:
             return Failure(
                 kind="oom",
                 message="The worker ran out of memory, and the kernel killed it. "
-                "Raise resources.memory, or lower train.micro_batch_size or train.loader_workers",
+                f"Raise resources.memory, or lower train.loader_workers. {LESS_MEMORY}",
             )
         if -code in list(signal.Signals):
             return Failure(kind="signal", message=f"The worker was killed by {signal.Signals(-code).name}")

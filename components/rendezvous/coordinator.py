@@ -13,6 +13,7 @@ from components.rendezvous.messages import (
     Roster,
     Verdict,
     complete_nodes,
+    is_short,
     may_close,
     parse_members,
     seat,
@@ -69,13 +70,16 @@ class Coordinator:
             missing = self._still_alive(missing)
             if not missing and may_close(joined, rules, time.monotonic() - last_arrival):
                 return joined
-            if not missing and len(complete_nodes(joined)) < rules.min_nodes:
-                self._note_shortage(len(complete_nodes(joined)), time.monotonic() - last_arrival)
+            self._generation.is_short = not missing and bool(joined) and is_short(joined, rules)
+            if not missing and (self._generation.is_short or len(complete_nodes(joined)) < rules.min_nodes):
+                self._note_shortage(joined, time.monotonic() - last_arrival)
         return None
 
-    def _note_shortage(self, nodes: int, quiet_seconds: float) -> None:
-        rules = self._context.rules
+    def _note_shortage(self, joined: list[Member], quiet_seconds: float) -> None:
+        rules, nodes = self._context.rules, len(complete_nodes(joined))
         shortage = f"{nodes} of the minimum of {rules.min_nodes} nodes"
+        if self._generation.is_short:
+            shortage = f"{len(joined)} of the {rules.shards} workers that train.shards needs"
         if quiet_seconds > rules.min_nodes_timeout:
             waited = f"{rules.min_nodes_timeout:g} s (recovery.min_nodes_timeout)"
             self._generation.given_up = f"Only {shortage} were ready, and no other came for {waited}."

@@ -23,6 +23,7 @@ from components.rendezvous.messages import (
     Rules,
     Verdict,
     admissible,
+    are_worth_a_regroup,
     complete_nodes,
     parse_members,
     sign,
@@ -68,6 +69,8 @@ class Generation:
         """Whether this member's training is waiting for others."""
         self.given_up: str | None = None
         """Why its coordinator, if this member is it, will never close the roster."""
+        self.is_short = False
+        """Whether its coordinator, if this member is it, has found too few left to hold the model."""
         # The coordinator's id tells this generation from its namesake in a copy of the run's folder.
         self._key = context.key.derive(f"generation {number} {self._coordinator.id}")
         self._written: Written = {}
@@ -207,7 +210,7 @@ class Generation:
                 if now - first_seen.setdefault(member.id, now) >= rules.join_window
                 or member.node.id in complete
             )
-            if self.joining:
+            if are_worth_a_regroup(roster, self.joining, rules):
                 self.newcomers.set()
 
     def _watch(self, members: Sequence[Member]) -> None:

@@ -80,7 +80,8 @@ class Rendezvous:
             while not current.decided.wait(0.05):
                 if current.given_up:
                     raise FatalError(current.given_up)
-                if abandon() or (giving_up() and (self.member.since is None or current.unreachable)):
+                is_of_no_use = self.member.since is None or current.unreachable or current.is_short
+                if abandon() or (giving_up() and is_of_no_use):
                     return None
             if current.roster and current.rank is not None and not current.ended.is_set():
                 self.context.last_size = len(current.roster.members)
@@ -106,7 +107,7 @@ class Rendezvous:
         expected: dict[str, Member] = {}
         gone: tuple[str, ...] = ()
         if over := self._current:
-            known = over.roster.members if over.roster else over.invitation.expected
+            known = (*over.roster.members, *over.roster.spares) if over.roster else over.invitation.expected
             gone = tuple(member_id for member_id in over.verdict.gone if member_id != self.member.id)
             expected = {
                 member.id: member for member in (*known, *over.verdict.joining) if member.id not in gone

@@ -1,5 +1,6 @@
 """What members write in the run's folder and in a generation's store, and the rules that read it."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
@@ -8,6 +9,7 @@ from typing import Literal
 
 from components.rendezvous.network import Node
 from components.rendezvous.signing import SignedStore
+from trainer.layouts.holdings import Holding, newest_whole
 from trainer.run.records import Claim, Record
 
 MISSES = 5
@@ -23,6 +25,7 @@ class Rules:
     heartbeat_timeout: float
     join_window: float
     min_nodes_timeout: float = math.inf
+    shards: int = 1
 
     @property
     def probe_seconds(self) -> float:
@@ -40,6 +43,8 @@ class Member(Record):
     node: Node
     since: int | None = None
     """The generation since which it has had the run's state and has not been left out of a group."""
+    holding: Holding | None = None
+    """In a sharded run."""
 
 
 class Invitation(Claim):
@@ -63,10 +68,16 @@ class Lease(Record):
 class Roster(Record):
     members: tuple[Member, ...]
     """By rank."""
+    spares: tuple[Member, ...] = ()
+    """These are too few for another replica."""
 
     @property
     def nodes(self) -> dict[str, Node]:
         return {member.node.id: member.node for member in self.members}
+
+    @property
+    def nodes_at_hand(self) -> set[str]:
+        return {member.node.id for member in (*self.members, *self.spares)}
 
     def rank_of(self, member_id: str) -> int | None:
         return next((rank for rank, member in enumerate(self.members) if member.id == member_id), None)
@@ -92,24 +103,61 @@ def complete_nodes(members: Iterable[Member]) -> set[str]:
     return {node.id for node, count in counts.items() if count >= node.workers}
 
 
+def is_short(joined: Collection[Member], rules: Rules) -> bool:
+    """Whether they are too few to hold the model."""
+    return len(_on_first_nodes(joined, rules)) < rules.shards
+
+
 def may_close(joined: Collection[Member], rules: Rules, quiet_seconds: float) -> bool:
     """Survivors regroup at once. A fresh start waits for whole nodes, so that its size is repeatable."""
+    holdings = [member.holding for member in joined if member.holding]
+    if is_short(joined, rules):
+        return False
+    if holdings and not newest_whole(holdings, rules.shards):
+        # Going on would give up their steps, and the holder that is missing may only have stalled.
+        return quiet_seconds >= rules.join_window + rules.heartbeat_timeout
     if any(member.since is not None for member in joined):
         return True
     nodes = len(complete_nodes(joined))
     return nodes >= rules.max_nodes or (nodes >= rules.min_nodes and quiet_seconds >= rules.join_window)
 
 
-def seat(joined: Iterable[Member], rules: Rules) -> Roster:
+def seat(joined: Collection[Member], rules: Rules) -> Roster:
     """Those who have trained longest come first. Nodes beyond the maximum stay out, as spares."""
-    ordered = sorted(joined, key=lambda member: (member.since or math.inf, member.node.name, member.id))
-    nodes = list(dict.fromkeys(member.node.id for member in ordered))[: rules.max_nodes]
-    return Roster(members=tuple(member for member in ordered if member.node.id in nodes))
+    newest = newest_whole((member.holding for member in joined), rules.shards)
+
+    def shard_of(member: Member) -> int | None:
+        return member.holding.shard if member.holding and newest in member.holding.states else None
+
+    def seniority(member: Member) -> tuple[object, ...]:
+        return shard_of(member) is None, member.since or math.inf, member.node.name, member.id
+
+    free = _on_first_nodes(sorted(joined, key=seniority), rules)
+    if rules.shards == 1:
+        return Roster(members=tuple(free))
+    # A shard's holders keep it. Every copy goes to a node that has the fewest of that shard.
+    replicas, copies = len(free) // rules.shards, [list[Member]() for _ in range(rules.shards)]
+    for must_hold, replica, shard in itertools.product((True, False), range(replicas), range(rules.shards)):
+        fitting = [place for place, one in enumerate(free) if not must_hold or shard_of(one) == shard]
+        if fitting and len(copies[shard]) == replica:
+            on_node = Counter(member.node.id for member in copies[shard])
+            copies[shard].append(free.pop(min(fitting, key=lambda place: on_node[free[place].node.id])))
+    return Roster(members=tuple(itertools.chain(*zip(*copies, strict=True))), spares=tuple(free))
 
 
 def admissible(roster: Roster, waiting: Sequence[Member], rules: Rules) -> list[Member]:
-    nodes = list(dict.fromkeys([*roster.nodes, *(member.node.id for member in waiting)]))[: rules.max_nodes]
-    return [member for member in waiting if member.node.id in nodes]
+    return _on_first_nodes([*roster.members, *waiting], rules)[len(roster.members) :]
+
+
+def are_worth_a_regroup(roster: Roster, joining: Sequence[Member], rules: Rules) -> bool:
+    """They make another replica, or bring the run nearer to its minimum of nodes."""
+    has_new_node = any(member.node.id not in roster.nodes_at_hand for member in joining)
+    return len(joining) >= rules.shards or (has_new_node and len(roster.nodes_at_hand) < rules.min_nodes)
+
+
+def _on_first_nodes(members: Collection[Member], rules: Rules) -> list[Member]:
+    nodes = list(dict.fromkeys(member.node.id for member in members))[: rules.max_nodes]
+    return [member for member in members if member.node.id in nodes]
 
 
 def lease_key(generation: int) -> str:

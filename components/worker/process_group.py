@@ -27,6 +27,7 @@ def connect(
     collective_timeout: float,
     hang_timeout: float | None = None,
     all_to_all: bool = False,
+    shards: int = 1,
 ) -> Group:
     """`all_to_all` says whether the group will use that collective."""
     assert generation.roster and generation.rank is not None
@@ -37,15 +38,31 @@ def connect(
         generation=generation.number,
         device=device,
         elastic=True,
-        enough=len(generation.roster.nodes) >= generation.context.rules.min_nodes,
+        enough=len(generation.roster.nodes_at_hand) >= generation.context.rules.min_nodes,
         broken=generation.ended,
         newcomers=generation.newcomers,
         local_rank=sum(member.node == generation.context.node for member in members[: generation.rank]),
     )
     if group.size == 1:
         return group
-    generation.is_held_up = lambda: group.waiting_since is not None
+    generation.is_held_up = lambda: group.held_up_since is not None
     finished, errors = threading.Event(), list[Exception]()
+    connected: list[Group] = []
+
+    def start(one: Group, name: str, store: Any, *, for_hosts: bool, all_to_all: bool) -> None:
+        timeout = timedelta(seconds=collective_timeout)
+        connected.append(one)
+        if nccl.backend_name(device) == "nccl" and not for_hosts:
+            _start_nccl(one, name, generation, store, timeout)
+            one.warm_up(all_to_all=all_to_all)
+        else:
+            where = (store, one.rank, one.size, generation.own_address())
+            one.backend = generation.context.network.connect_gloo(
+                *where, connect_timeout=CONNECT_TIMEOUT, timeout=timeout
+            )
+
+    def start_part(part: Group, name: str, _: range, for_hosts: bool) -> None:
+        start(part, name, generation.connect(name), for_hosts=for_hosts, all_to_all=True)
 
     def make() -> None:
         try:
@@ -56,15 +73,9 @@ def connect(
                 stalled = Verdict(cause="lost", detail=EVERYONE_WAITED)
                 patience = hang_timeout or collective_timeout
                 watch_for_stall(group, store, patience, lambda: generation.propose(stalled))
-                timeout = timedelta(seconds=collective_timeout)
-                if nccl.backend_name(device) == "nccl":
-                    _start_nccl(group, generation, store, timeout)
-                    group.warm_up(all_to_all=all_to_all)
-                else:
-                    where = (store, group.rank, group.size, generation.own_address())
-                    group.backend = generation.context.network.connect_gloo(
-                        *where, connect_timeout=CONNECT_TIMEOUT, timeout=timeout
-                    )
+                start(group, "group", store, for_hosts=False, all_to_all=all_to_all)
+                if shards > 1:
+                    group.split(shards, start_part)
         except Exception as error:
             errors.append(error)
         finished.set()
@@ -79,7 +90,8 @@ def connect(
                 return group
         raise GroupBroken
     except GroupBroken:
-        group.abort()
+        for one in connected:
+            one.abort()
         raise
 
 
@@ -88,19 +100,20 @@ def drop(group: Group) -> None:
     if isinstance(group.backend, nccl.Nccl):
         group.broken.wait()  # Peers should learn of the end from its verdict, not from a torn collective.
         group.abort()
-    remains = [group.backend, *group.pending]
-    group.backend, group.pending = None, []
-    # gloo's destructor waits for the collectives in flight.
-    threading.Thread(target=remains.clear, name="drop-group", daemon=True).start()
+    for one in group.family:
+        remains = [one.backend, *one.pending]
+        one.backend, one.pending = None, []
+        # gloo's destructor waits for the collectives in flight.
+        threading.Thread(target=remains.clear, name="drop-group", daemon=True).start()
 
 
-def _start_nccl(group: Group, generation: Generation, store: Any, timeout: timedelta) -> None:
+def _start_nccl(group: Group, name: str, generation: Generation, store: Any, timeout: timedelta) -> None:
     nccl_settings.prepare_process()
     if interface := interface_of(generation.own_address()):
         nccl_settings.set_default("NCCL_SOCKET_IFNAME", f"={interface}")
     os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", str(CONNECT_TIMEOUT.seconds))
     torch.get_device_module(group.device).set_device(group.device)
-    options = torch_private.nccl_options(f"generation-{group.generation}", group.size, timeout)
+    options = torch_private.nccl_options(f"{name}-of-generation-{group.generation}", group.size, timeout)
     backend: Any = dist.ProcessGroupNCCL(store, group.rank, group.size, options)
     backend.eager_connect_single_device(group.device)
     group.backend = nccl.Nccl(backend, group.device)

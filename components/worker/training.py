@@ -68,6 +68,7 @@ class Worker:
                 recovery.heartbeat_timeout,
                 recovery.join_window,
                 recovery.min_nodes_timeout,
+                config.train.shards,
             ),
             member_id=assignment.member_id,
             node=assignment.node,
@@ -102,14 +103,16 @@ class Worker:
     def _warm_up(self) -> None:
         """Only beside others. At a start all are slow at once, and one must keep its state as built."""
         self._status.wait_for_others()
+        if self._config.train.shards > 1:  # A pass needs the other shards.
+            return
         with contextlib.suppress(StorageError, DamagedRecord):
             progress = self._submission.progress()
             if progress and self._rendezvous.is_state_held(progress.generation):
                 self._trainer.warm_up(max(1, progress.step))
 
     def _give_up(self) -> None:
-        """From another thread."""
-        self._is_overdue = True
+        """From another thread. A shard cannot be saved alone, so its holder joins another group for that."""
+        self._is_overdue = self._config.train.shards == 1
         if generation := self._rendezvous.current:
             generation.propose(Verdict(cause="lost", detail=OVERDUE))
             generation.ended.wait(1.0)
@@ -118,14 +121,18 @@ class Worker:
     def _is_out_of_time(self) -> bool:
         """All who were told go by the first one's word, or their next group would fence its save."""
         current = self._rendezvous.current
-        return self._is_overdue or bool(self._status.stop and current and current.verdict.detail == OVERDUE)
+        follows = self._status.stop and current and current.verdict.detail == OVERDUE
+        return self._is_overdue or bool(follows and self._config.train.shards == 1)
+
+    def _is_leaving(self) -> bool:
+        """One that has failed would otherwise wait as a spare."""
+        has_failed = self._trainer.voter.has_failed and self._config.train.shards > 1
+        return self._status.stop != Stop.NO or has_failed
 
     def _train_in_groups(self) -> int:
         while True:
             self._status.wait_for_others()
-            generation = self._rendezvous.join(
-                giving_up=lambda: self._status.stop != Stop.NO, abandon=self._is_out_of_time
-            )
+            generation = self._rendezvous.join(giving_up=self._is_leaving, abandon=self._is_out_of_time)
             if self._is_out_of_time() and (last := self._rendezvous.current):
                 with contextlib.suppress(GroupBroken):  # Others have gone on, and have its steps.
                     self._trainer.save_alone(last.number, stopping=True)
@@ -175,8 +182,14 @@ class Worker:
         # If regrouping itself stalls, the agent replaces this worker.
         recovery, device = self._config.recovery, self._trainer.workload.runtime.device
         self._status.expect(2 * recovery.hang_timeout + process_group.CONNECT_TIMEOUT.total_seconds())
+        train = self._config.train
         group = process_group.connect(
-            generation, device, recovery.collective_timeout, recovery.hang_timeout, self._config.train.bitwise
+            generation,
+            device,
+            recovery.collective_timeout,
+            recovery.hang_timeout,
+            train.bitwise,
+            train.shards,
         )
         group.can_spare_a_node = len(generation.roster.nodes) > self._config.resources.nodes.min
         group.cause = previous.verdict.cause if previous else None
@@ -210,14 +223,15 @@ class Worker:
         if group:
             self._status.expect(self._config.recovery.hang_timeout)
             process_group.drop(group)
-        member = self._rendezvous.member
+        member = self._rendezvous.member = self._rendezvous.member.replace(holding=self._trainer.holding)
         if self._trainer.has_state and member.since is None:
             self._rendezvous.member = member.replace(since=generation.number)
 
     def _announce(self, generation: Generation, previous: Generation | None, group: Group) -> None:
         assert generation.roster
         before = previous.roster.members if previous and previous.roster else ()
-        now = _ids(generation.roster)
+        spares = generation.roster.spares
+        now = _ids(generation.roster) | {member.id for member in spares}
         gone = [
             {"rank": rank, "node": member.node.name, "host": member.node.host}
             for rank, member in enumerate(before)
@@ -226,6 +240,10 @@ class Worker:
         cause = previous.verdict.cause if previous else "started"
         parts = [f"{'Training' if group.enough else 'Waiting for more nodes'} with {group.size} workers"]
         parts[0] += f" on {len(generation.roster.nodes)} nodes"
+        if group.shards > 1:
+            replicas = group.size // group.shards
+            parts[0] += f", as {replicas} replica{'s' * (replicas > 1)} of {group.shards} shards"
+            parts += [f"a worker on {one.node.name} waits as a spare" for one in spares]
         verb = "left" if cause == "left" else "was lost"
         parts += [f"rank {one['rank']} ({one['node']}, host {one['host']}) {verb}" for one in gone]
         if previous and previous.verdict.detail:

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import sys
+from collections.abc import Collection
 from pathlib import Path
 
 import click
@@ -10,7 +11,7 @@ import click
 from launcher.commands.observe import json_option, set_option
 from launcher.commands.start import spec_argument
 from launcher.drill.faults import AILMENTS, ALL_FAULTS, COMMON_FAULTS, FLIPS, FaultResult
-from launcher.drill.rehearsal import Findings, choose_faults, drill, gpus_for
+from launcher.drill.rehearsal import Findings, choose_faults, drill, gpus_for, shards_of
 from launcher.spec.model import load_spec
 from launcher.views import display
 
@@ -31,7 +32,11 @@ _HIDDEN_STATE = (
     type=click.Choice([*ALL_FAULTS, "all"]),
     help=f"Which faults to draw from. Default: {', '.join(COMMON_FAULTS)}.",
 )
-@click.option("--nodes", type=click.IntRange(min=2), default=3, show_default=True, help="Of one worker each.")
+@click.option(
+    "--nodes",
+    type=click.IntRange(min=2),
+    help="Of one worker each. Default: 3, or under train.shards as many replicas as the faults need.",
+)
 @click.option("--seed", default=0, show_default=True, help="Decides the faults and their victims.")
 @json_option
 def drill_command(
@@ -39,7 +44,7 @@ def drill_command(
     overrides: tuple[str, ...],
     count: int,
     kinds: tuple[str, ...],
-    nodes: int,
+    nodes: int | None,
     seed: int,
     as_json: bool,
 ) -> None:
@@ -48,22 +53,24 @@ def drill_command(
     It exits with 0 if no step was lost and the weights, all other state and the scores match in every bit.
     """
     spec = load_spec(spec_path, overrides)
-    # Without the same bits, a flipped one cannot be told from rounding.
-    possible = [
-        fault for fault in ALL_FAULTS if fault not in FLIPS or not (spec.train and spec.train.compile)
-    ]
-    if impossible := set(kinds) - {*possible, "all"}:
-        raise click.UsageError(f"{min(impossible)} needs train.bitwise, which cannot go with train.compile.")
+    shards, impossible = shards_of(spec), {}
+    if (
+        spec.train and spec.train.compile
+    ):  # Without the same bits, a flipped one cannot be told from rounding.
+        impossible |= dict.fromkeys(FLIPS, "train.bitwise, which cannot go with train.compile")
+    if shards > 1:
+        impossible["slow-node"] = "train.balance, which cannot go with train.shards"
+    if refused := impossible.keys() & set(kinds):
+        raise click.UsageError(f"{min(refused)} needs {impossible[min(refused)]}.")
+    possible = [fault for fault in ALL_FAULTS if fault not in impossible]
     faults = choose_faults(possible if "all" in kinds else kinds or COMMON_FAULTS, count, seed)
-    if nodes < 3 and "kill-two" in faults:
-        raise click.UsageError("kill-two needs a survivor, so at least 3 nodes.")
-    if nodes < 3 and "flip-bit" in faults:
-        raise click.UsageError("flip-bit needs a majority, so at least 3 nodes.")
+    nodes = _enough_nodes(nodes, shards, faults)
     stream = sys.stderr if as_json else sys.stdout
     gpus = len(set(gpus_for(spec, nodes)))
     sharing = f", which share {gpus} GPU{'s' * (gpus > 1)}" if 0 < gpus < nodes else ""
     print(
-        f"Drilling {spec.name}: once calm on 1 node, then with {count} faults on {nodes}{sharing}",
+        f"Drilling {spec.name}: once calm on {shards} node{'s' * (shards > 1)}, "
+        f"then with {count} faults on {nodes}{sharing}",
         file=stream,
         flush=True,
     )
@@ -82,6 +89,19 @@ def drill_command(
     else:
         print(_conclusion(findings))
     sys.exit(0 if findings.passed else 1)
+
+
+def _enough_nodes(asked: int | None, shards: int, faults: Collection[str]) -> int:
+    needs = {"kill-two": "a survivor", "flip-bit": "a majority"}
+    demanding = [fault for fault in needs if fault in faults]
+    least = shards * (3 if demanding else 2)
+    if asked is None:
+        return max(3, least)
+    if demanding and asked < least:
+        raise click.UsageError(f"{demanding[0]} needs {needs[demanding[0]]}, so at least {least} nodes.")
+    if asked < least or asked % shards:
+        raise click.UsageError(f"--nodes must be a multiple of train.shards, and at least {least}.")
+    return asked
 
 
 def _conclusion(findings: Findings) -> str:

@@ -101,8 +101,8 @@ def draft(
         raise
     if is_finished:
         return None
-    if warning:
-        scheduler.tell_user(f"\n{warning}\n")
+    for words in filter(None, (warning, admission.check_shards(spec.config()))):
+        scheduler.tell_user(f"\n{words}\n")
     record = admission.next_record(previous, spec, name, workdir)
     launch = Launch(spec, workdir, record.number, attached)
     scheduler.check(launch)

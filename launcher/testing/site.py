@@ -25,7 +25,7 @@ PATIENCE_SECONDS = 600.0
 """Only a failing test waits this long, or one that starts Ray on a very busy machine."""
 _TRAIN_AND_EXPORT = """
 import pathlib, sys
-from trainer.checkpoint.weights import export
+from trainer.offline.exporting import export
 from trainer.config.reading.reader import read_config
 from trainer.run.catalog import Catalog
 from trainer.standalone.fitting import run_standalone

@@ -223,6 +223,7 @@ class Run:
     def undisturbed(self, **changes):
         """The same spec, trained by one worker in this process, without faults. Tests share it."""
         shared = {key: self.spec[key] for key in ("train", "validation", "logging") if key in self.spec}
+        shared["train"] = {key: value for key, value in shared["train"].items() if key != "shards"}
         args = {key: value for key, value in self.spec["args"].items() if key not in ("notes", "faults")}
         if (key := json.dumps([shared, args, changes], sort_keys=True)) not in _UNDISTURBED:
             twin = Run(Path(tempfile.mkdtemp(dir=self.root)))

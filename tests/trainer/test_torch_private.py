@@ -63,8 +63,10 @@ def test_the_fused_step_has_the_bits_of_the_optimizers_own(kind):
     theirs.grad = ours.grad = torch.randn(5)
     for optimizer in (*optimizers, optimizers[0]):
         optimizer.step()
-    with torch.no_grad():
-        torch_private.fused_adam_step(optimizers[1].param_groups[0], [ours], [optimizers[1].state[ours]])
+    state = optimizers[1].state[ours]
+    torch_private.count_steps_([state["step"]])
+    tensors = (ours.detach(), ours.grad, state["exp_avg"], state["exp_avg_sq"], state["step"])
+    torch_private.fused_adam_(optimizers[1].param_groups[0], *([one] for one in tensors))
     assert torch.equal(ours, theirs)
     assert __import__(torch_private.COMPILER_MODULE)
 

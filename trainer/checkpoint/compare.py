@@ -3,6 +3,8 @@
 import json
 import math
 import sys
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,14 +16,17 @@ from trainer.run.catalog import Catalog
 from trainer.run.journal import read_history
 from trainer.storage import open_storage
 from trainer.tensors.codec import leaves
+from trainer.tensors.rooms import Spool
 
-_NOT_COMPARED = ("scoreboard", "model_changes")
-"""Logged losses are summed in any order, and `loss` may switch layers on the workers that run it."""
+_NOT_COMPARED = ("scoreboard", "model_changes", "frozen")
+"""Logged losses are summed in any order, `loss` may switch layers on the workers that run it, and the last
+only tells how weights are stored."""
 
 
 def compare(first: str, second: str) -> dict[str, Any]:
     """`differing` has the paths, and `largest_difference` is that of the weights."""
-    ours, theirs = (dict(leaves(_results(url), "/")) for url in (first, second))
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        ours, theirs = (dict(leaves(_results(url, scratch), "/")) for url in (first, second))
     differing = [path for path in ours | theirs if not _same(ours.get(path), theirs.get(path))]
     weights = [(ours.get(path), theirs.get(path)) for path in differing if path.startswith("model/")]
     gaps = [
@@ -32,9 +37,9 @@ def compare(first: str, second: str) -> dict[str, Any]:
     return {"identical": not differing, "largest_difference": max(gaps, default=0.0), "differing": differing}
 
 
-def _results(url: str) -> dict[str, Any]:
+def _results(url: str, scratch: str) -> dict[str, Any]:
     catalog = Catalog(open_storage(url))
-    state = read_state(catalog, catalog.select("last"))
+    state = read_state(catalog, catalog.select("last"), room=Spool(Path(tempfile.mkdtemp(dir=scratch))))
     rows = (row for row in read_history(catalog.storage) if row["kind"] == "validation")
     scores = {f"step {row['step']}": row["scores"] for row in rows}
     return {key: value for key, value in state.items() if key not in _NOT_COMPARED} | {"scores": scores}

@@ -1,6 +1,6 @@
 """Reads a checkpoint: each worker a share, verified, and then from worker to worker."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,11 +15,10 @@ from trainer.storage import StorageError
 from trainer.storage.parallel import parallel_map
 from trainer.storage.retry import retry_for
 from trainer.tensors import shards
+from trainer.tensors.rooms import Room
 
 PARALLEL_SHARDS = 4
 PATIENCE_SECONDS = 60.0
-
-Place = Callable[[str, Tensor], Tensor]
 
 
 class Restored(NamedTuple):
@@ -28,21 +27,18 @@ class Restored(NamedTuple):
 
 
 def read_state(
-    catalog: Catalog, manifest: Manifest, group: Group | None = None, place: Place | None = None
+    catalog: Catalog, manifest: Manifest, group: Group | None = None, room: Room | None = None
 ) -> Any:
-    """Raises `Damaged` on every worker if one of them finds a bad object.
-
-    With `place`, which copies each tensor to where it belongs, only a few shards are held at a time.
-    """
-    return shards.join(_buffers(catalog, manifest, group or Group(), reuse=place is not None), place)
+    """Raises `Damaged` on every worker if one of them finds a bad object."""
+    return (room or Room()).join(_buffers(catalog, manifest, group or Group()))
 
 
 def restore_newest(
-    run: RunFolder, group: Group, events: EventLog, place: Place | None = None
+    run: RunFolder, group: Group, events: EventLog, room: Room | None = None
 ) -> Restored | None:
     """The newest intact checkpoint. None only if the run has never had one."""
     restored, damages = _first_intact(
-        run, group, events, lambda catalog: _candidates(run, catalog, events), PATIENCE_SECONDS, place
+        run, group, events, lambda catalog: _candidates(run, catalog, events), PATIENCE_SECONDS, room
     )
     if damages and not restored:
         raise CheckpointError(f"The run has checkpoints, but none of them loads: {'; '.join(damages)}")
@@ -50,14 +46,14 @@ def restore_newest(
 
 
 def restore_since(
-    generation: int, run: RunFolder, group: Group, events: EventLog, patience: float
+    generation: int, run: RunFolder, group: Group, events: EventLog, patience: float, room: Room
 ) -> Restored | None:
     """The newest intact checkpoint that a later generation saved, if there is one."""
 
     def later(catalog: Catalog) -> list[CheckpointId]:
         return [found for found in catalog.committed() if found.generation > generation]
 
-    return _first_intact(run, group, events, later, patience)[0]
+    return _first_intact(run, group, events, later, patience, room)[0]
 
 
 def _first_intact(
@@ -66,7 +62,7 @@ def _first_intact(
     events: EventLog,
     candidates: Callable[[Catalog], list[CheckpointId]],
     patience: float,
-    place: Place | None = None,
+    room: Room | None,
 ) -> tuple[Restored | None, list[str]]:
     """Also returns what is wrong with those before it."""
     catalog, damages = Catalog(run.storage), list[str]()
@@ -84,7 +80,7 @@ def _first_intact(
                 if "damage" in described:
                     raise Damaged(described["damage"])
                 manifest = Manifest.model_validate_json(described["manifest"])
-                return Restored(manifest, read_state(catalog, manifest, group, place)), damages
+                return Restored(manifest, read_state(catalog, manifest, group, room)), damages
             except Damaged as error:
                 damages.append(str(error))
                 if group.rank == 0:
@@ -112,28 +108,48 @@ def _candidates(run: RunFolder, catalog: Catalog, events: EventLog) -> list[Chec
     return committed
 
 
-def _buffers(catalog: Catalog, manifest: Manifest, group: Group, *, reuse: bool) -> Iterator[Tensor]:
-    """With `reuse`, each is valid only until the next is asked for."""
+def _buffers(catalog: Catalog, manifest: Manifest, group: Group) -> Iterator[Tensor]:
+    """Each is valid only until the next is asked for. The skeleton's comes first."""
+    # Then the largest, so that workers wait for like reads, and the memory of one round fits the next.
+    objects = sorted(manifest.objects, key=lambda one: (not one.is_first, -one.size))
+    if own := [one for one in objects if one.part == (group.shard, group.shards)]:
+        objects = [one for one in objects if not one.part]  # Saved with these very shards.
+    yield from _shared_out(catalog, manifest.id, objects, group)
+    if own:
+        damage = None
+        try:
+            yield from _shared_out(catalog, manifest.id, own, group.across)
+        except Damaged as error:
+            damage = str(error)
+        _agree_on(damage, group)
+
+
+def _shared_out(
+    catalog: Catalog, checkpoint: CheckpointId, ordered: Sequence[StoredObject], group: Group
+) -> Iterator[Tensor]:
     memory = [torch.empty(0, dtype=torch.uint8)] * PARALLEL_SHARDS
 
     def read(job: tuple[int, StoredObject]) -> Tensor:
         slot, stored = job
-        if not reuse or len(memory[slot]) < stored.size:
+        if len(memory[slot]) < stored.size:
             memory[slot] = torch.empty(stored.size, dtype=torch.uint8)
         data = shards.as_bytes(buffer := memory[slot][: stored.size])
-        retry_for(lambda: catalog.read_object(manifest.id, stored, data), PATIENCE_SECONDS)
+        retry_for(lambda: catalog.read_object(checkpoint, stored, data), PATIENCE_SECONDS)
         return buffer
 
-    # Largest first, so that workers wait for like reads, and the memory of one round fits the next.
-    ordered, at_once = sorted(manifest.objects, key=lambda one: -one.size), PARALLEL_SHARDS * group.size
+    at_once = PARALLEL_SHARDS * group.size
     for objects in (ordered[first : first + at_once] for first in range(0, len(ordered), at_once)):
         own, damage = [], None
         try:
             own = parallel_map(read, list(enumerate(objects[group.rank :: group.size])), PARALLEL_SHARDS)
         except Damaged as error:
             damage = str(error)
-        if damage := next(filter(None, group.gather(damage)), None):
-            raise Damaged(damage)
+        _agree_on(damage, group)
         for index, stored in enumerate(objects):
             slot, owner = divmod(index, group.size)
             yield group.broadcast_bytes(own[slot] if owner == group.rank else None, stored.size, owner)
+
+
+def _agree_on(damage: str | None, group: Group) -> None:
+    if damage := next(filter(None, group.gather(damage)), None):
+        raise Damaged(damage)

@@ -131,12 +131,15 @@ class Saver:
         holds = None
         if self.in_flight and self._snapshot and self._snapshot.is_whole:
             holds = (self.in_flight[1], self.in_flight[0].model_dump_json())
+        # A sharded run does not train on until a kept step is saved, and so can save it again.
+        can_save_again = self._snapshot is not None and self._snapshot.is_sharded
+        kept = self.in_flight if self.in_flight and _is_kept(self.in_flight[0]) else None
         return {
             "stored": self._stored,
             "committed": self.committed,
             "committed_at": self.committed_at,
             "owed": self.owed or self.in_flight is not None,
-            "irreplaceable": self.in_flight[1] if self.in_flight and _is_kept(self.in_flight[0]) else (),
+            "irreplaceable": kept[1] if kept and not can_save_again else (),
             "holds": holds,
         }
 
@@ -190,8 +193,9 @@ class Saver:
         # Rank 0 commits even with no share, since it alone can write the history up to that step first.
         uploaders = sorted({0, *holders})
         if group.rank in uploaders:
-            share = {}
-            if snapshot := self._snapshot:
+            snapshot = self._snapshot
+            share = dict(snapshot.buffers) if snapshot else {}
+            if snapshot and not snapshot.is_sharded:
                 owners = zip(
                     snapshot.sizes, shards.assign([*snapshot.sizes.values()], len(holders)), strict=True
                 )

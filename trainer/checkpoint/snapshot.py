@@ -3,7 +3,7 @@
 import collections
 import mmap
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -28,26 +28,46 @@ class Snapshot:
     """The size of each frozen piece, by its signature. Those that are stored already are not written."""
     wanted: dict[str, Shard]
     """The live tensors of this worker's objects, until they are copied."""
+    is_sharded: bool = False
+    """Then it knows only this worker's objects, and no other worker can stand in for it."""
     buffers: dict[str, Tensor] = field(default_factory=dict)
 
     @property
     def is_whole(self) -> bool:
-        return len(self.buffers) == len(self.sizes)
+        return len(self.buffers) == len(self.sizes) and not self.is_sharded
 
 
 def plan_snapshot(group: Group, state: Mapping[str, Any], stored: Collection[str], *, kept: bool) -> Snapshot:
     """A `kept` step cannot be saved again later, so a survivor must be able to finish it."""
+    if group.shards > 1:
+        return _plan_rows(group, state)
     signatures = state.get("frozen", {})
     every = shards.split(state, group.size, apart=signatures.values())
     first_frozen = len(every) - len(signatures)
     frozen = dict(zip(signatures, every[first_frozen:], strict=True))
-    objects = {f"shard-{index:05d}": shard for index, shard in enumerate(every[:first_frozen])}
+    objects = _numbered("shard", every[:first_frozen])
     objects |= {f"{FROZEN}/{known}": shard for known, shard in frozen.items() if known not in stored}
     sizes = {name: shard.size for name, shard in objects.items()}
     whole = kept and group.local_rank < WHOLE_COPIES_PER_NODE
     owners = zip(objects, shards.assign(list(sizes.values()), group.size), strict=True)
     wanted = {name: objects[name] for name, owner in owners if whole or owner == group.rank}
     return Snapshot(sizes, {known: shard.size for known, shard in frozen.items()}, wanted)
+
+
+def _plan_rows(group: Group, state: Mapping[str, Any]) -> Snapshot:
+    """The holders of each shard share out its rows, and those of the first also all the rest."""
+    holders = group.across
+    stored = {key: value for key, value in state.items() if key not in ("rows", "frozen")}
+    common, rows = shards.split_rows(stored, state["rows"], group.shard, group.shards, holders.size)
+    objects = _numbered("shard", [] if group.shard else common)
+    objects |= _numbered(f"part-{group.shard}-of-{group.shards}", rows)
+    owners = zip(objects, shards.assign([one.size for one in objects.values()], holders.size), strict=True)
+    wanted = {name: objects[name] for name, owner in owners if owner == holders.rank}
+    return Snapshot({name: one.size for name, one in wanted.items()}, {}, wanted, is_sharded=True)
+
+
+def _numbered(kind: str, some: Sequence[Shard]) -> dict[str, Shard]:
+    return {f"{kind}-{index:05d}": shard for index, shard in enumerate(some)}
 
 
 class HostMemory:

@@ -1,13 +1,15 @@
-"""A model's weights alone: from a file or another run, and out to a file."""
+"""A model's weights alone: their names, and reading them from a file, a folder or another run."""
 
+import contextlib
 import io
+import json
+import os
 import pickle
 from collections import Counter
 from collections.abc import Iterator, Mapping, Set
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
@@ -16,14 +18,16 @@ from trainer.checkpoint.restore import read_state
 from trainer.config.model import S3
 from trainer.config.values import is_url
 from trainer.errors import ConfigError
-from trainer.run.catalog import Catalog, Manifest
-from trainer.storage import StorageError, open_storage
-from trainer.storage.directory.outputs import written_whole
-from trainer.tensors.codec import leaves
+from trainer.run.catalog import Catalog
+from trainer.storage import MissingObject, StorageError, open_storage
+from trainer.tensors.rooms import Room
+from trainer.tensors.stored import DamagedFile, Stored, tensors_in
+
+if TYPE_CHECKING:
+    from trainer.storage.s3.backend import S3Storage
 
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar")
 _WRAPPER_KEYS = ("state_dict", "model", "model_state_dict", "params_ema", "params")
-UNAVERAGED = "unaveraged"
 
 
 def plain_name(name: str) -> str:
@@ -41,20 +45,28 @@ def scored_weights(saved: Mapping[str, Any]) -> dict[str, Any]:
     return weights | {name: one.to(weights[name].dtype) for name, one in saved.get("averaged", {}).items()}
 
 
-def load_weights(model: nn.Module, weights: Mapping[str, Any], *, resize_buffers: bool = False) -> None:
+def load_weights(
+    model: nn.Module, weights: Mapping[str, Any], *, resize_buffers: bool = False, assign: bool = False
+) -> None:
     names = {plain_name(name): name for name in model.state_dict()}
     weights = {names.get(name, name): value for name, value in with_plain_names(weights).items()}
     for path, buffer in list(model.named_buffers()) if resize_buffers else ():
         if path in weights and weights[path].shape != buffer.shape:
             owner, _, name = path.rpartition(".")
             setattr(model.get_submodule(owner), name, buffer.new_empty(weights[path].shape))
-    model.load_state_dict(torch_private.with_layer_versions(weights, model))
+    model.load_state_dict(torch_private.with_layer_versions(weights, model), assign=assign)
 
 
-def start_from(model: nn.Module, origin: str, s3: S3) -> None:
-    """Gives the model the weights that `train.init_from` names."""
-    own = with_plain_names(model.state_dict())
-    weights = _unwrapped(read_weights(origin, s3, "train.init_from"), own.keys())
+def start_from(model: nn.Module, origin: str, s3: S3, room: Room | None = None) -> None:
+    """Gives the model the weights that `train.init_from` names, or the rows of them that `room` keeps."""
+    own, room = with_plain_names(model.state_dict()), room or Room(weights_only=True)
+    with _reading(origin, "train.init_from"):
+        if _is_file(origin):
+            weights = room.take(_unwrapped(_of_file(origin, s3, "train.init_from"), own.keys()))
+        elif pretrained := pretrained_weights(model, origin, s3):
+            weights = room.take(pretrained)
+        else:
+            weights = _unwrapped(_of_run(origin, s3, room), own.keys())
     # Files often hold tied weights under just one of their names.
     tied = {own[name].data_ptr(): weights[name] for name in weights if isinstance(own.get(name), Tensor)}
     for name, value in own.items():
@@ -64,6 +76,27 @@ def start_from(model: nn.Module, origin: str, s3: S3) -> None:
         load_weights(model, weights)
     except RuntimeError as error:
         raise ConfigError(f"train.init_from: {origin} does not fit the model. {error}") from error
+
+
+def pretrained_weights(model: nn.Module, folder: str, s3: S3) -> dict[str, Stored] | None:
+    """Those in a Hugging Face folder that the model has, unread. None if it has no safetensors files."""
+    storage = open_storage(folder, s3)
+    try:
+        files = sorted(set(json.loads(storage.read("model.safetensors.index.json"))["weight_map"].values()))
+    except MissingObject:
+        files = ["model.safetensors"]
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise DamagedFile from error
+    try:
+        found = {name: one for file in files for name, one in _by_range(f"{storage.url}/{file}", s3).items()}
+    except (MissingObject, FileNotFoundError):
+        if files == ["model.safetensors"]:
+            return None
+        raise
+    # Some files have the base model alone, and some have buffers that it no longer keeps.
+    own, prefix = with_plain_names(model.state_dict()), f"{getattr(model, 'base_model_prefix', '')}."
+    named = {name if name in own else prefix + name: one for name, one in found.items()}
+    return {name: one for name, one in named.items() if name in own} or found
 
 
 def _unwrapped(weights: dict[str, Any], own: Set[str]) -> dict[str, Any]:
@@ -86,57 +119,57 @@ def _unwrapped(weights: dict[str, Any], own: Set[str]) -> dict[str, Any]:
     return {name.removeprefix(prefix): value for name, value in weights.items() if name.startswith(prefix)}
 
 
-def read_part(catalog: Catalog, manifest: Manifest, part: str) -> tuple[Any, list[str]]:
-    """Its state, and the names of the other parts."""
-    saved = read_state(catalog, manifest)
-    parts = {UNAVERAGED: saved["model"]} if saved.get("averaged") else {}
-    parts |= saved.get("attributes", {}) | {"model": scored_weights(saved)}
-    parts = {name: one for name, one in parts.items() if any(_tensors_in(one, name))}
-    if part not in parts:
-        raise ConfigError(f"The checkpoint has no tensors under '{part}'. Its parts are: {', '.join(parts)}.")
-    return parts.pop(part), list(parts)
-
-
-def export(catalog: Catalog, manifest: Manifest, path: Path, part: str = "model") -> list[str]:
-    """Returns the names of the other parts."""
-    state, others = read_part(catalog, manifest, part)
-    prefix = part if isinstance(state, Tensor) else ""
-    # Copies, because safetensors refuses tensors that share memory, as tied weights do.
-    tensors = {plain_name(name): value.clone() for name, value in _tensors_in(state, prefix)}
-    with written_whole(path) as file:
-        file.write(safetensors.torch.save(tensors, {"format": "pt"}))
-    return others
-
-
-def _tensors_in(state: Any, path: str) -> Iterator[tuple[str, Tensor]]:
-    return ((name, value) for name, value in leaves(state, ".", path) if isinstance(value, Tensor))
-
-
 def read_weights(origin: str, s3: S3, key: str) -> dict[str, Any]:
     """The state dict in a file, or in a run's last checkpoint. Errors name the spec's `key`."""
+    room = Room(weights_only=True)
+    with _reading(origin, key):
+        return room.take(_of_file(origin, s3, key)) if _is_file(origin) else _of_run(origin, s3, room)
+
+
+@contextlib.contextmanager
+def _reading(origin: str, key: str) -> Iterator[None]:
     try:
-        return with_plain_names(_read(origin, s3, key))
+        yield
     except (StorageError, OSError) as error:
         raise ConfigError(f"{key} cannot be read: {error}") from error
-
-
-def _read(origin: str, s3: S3, key: str) -> dict[str, Any]:
-    suffix = Path(origin).suffix.lower()
-    if not (suffix in _SUFFIXES if is_url(origin) else Path(origin).is_file() or not Path(origin).exists()):
-        catalog = Catalog(open_storage(origin, s3))
-        return scored_weights(read_state(catalog, catalog.select("last")))
-    folder, _, name = origin.rpartition("/")
-    data = open_storage(folder or "/", s3).read(name) if is_url(origin) else Path(origin).read_bytes()
-    try:
-        if suffix == ".safetensors":
-            return safetensors.torch.load(data)
-        loaded = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, safetensors.SafetensorError, RuntimeError, EOFError, KeyError) as error:
+    except DamagedFile as error:
         raise ConfigError(
             f"{key}: {origin} is damaged, or holds more than tensors, and loading that could run "
             "code. Save model.state_dict() alone."
         ) from error
+
+
+def _is_file(origin: str) -> bool:
+    return Path(origin).suffix.lower() in _SUFFIXES if is_url(origin) else not Path(origin).is_dir()
+
+
+def _of_run(url: str, s3: S3, room: Room) -> dict[str, Any]:
+    catalog = Catalog(open_storage(url, s3))
+    return scored_weights(read_state(catalog, catalog.select("last"), room=room))
+
+
+def _of_file(origin: str, s3: S3, key: str) -> dict[str, Any]:
+    if Path(origin).suffix.lower() == ".safetensors":
+        return with_plain_names(_by_range(origin, s3))
+    folder, _, name = origin.rpartition("/")
+    source = io.BytesIO(open_storage(folder, s3).read(name)) if is_url(origin) else origin
+    try:
+        loaded = torch.load(source, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError) as error:
+        raise DamagedFile from error
     if not isinstance(loaded, Mapping):
         raise ConfigError(f"{key}: {origin} holds a {type(loaded).__name__}, not a state dict.")
     weights = next((loaded[name] for name in _WRAPPER_KEYS if isinstance(loaded.get(name), Mapping)), loaded)
-    return {str(name): value for name, value in weights.items()}
+    return {plain_name(str(name)): value for name, value in weights.items()}
+
+
+def _by_range(url: str, s3: S3) -> dict[str, Stored]:
+    def from_folder(part: range) -> bytes:
+        with Path(url).open("rb") as file:
+            return os.pread(file.fileno(), len(part), part.start)
+
+    if not is_url(url):
+        return tensors_in(from_folder)
+    folder, _, name = url.rpartition("/")
+    bucket = cast("S3Storage", open_storage(folder, s3))
+    return tensors_in(lambda part: bucket.read_range(name, part)[0])

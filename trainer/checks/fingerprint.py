@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from trainer.data.loader import Probe
 from trainer.data.plan import MicroBatch
 from trainer.data.sources import label_of
+from trainer.layouts.layout import Layout
 from trainer.process import seeds
 from trainer.tensors.digests import Digest, are_close, hashed, is_dense, read_all, sketch
 from trainer.training.workload import Workload
@@ -46,7 +47,7 @@ def take_fingerprint(workload: Workload, modules: Mapping[str, nn.Module]) -> Fi
     for name in workload.val_sources:
         if digest := workload.streams["val", name].digest:
             samples[f"the content of {label_of('val', name)}"] = Digest(hashed(digest))
-    return Fingerprint(settings, samples, *_describe_modules(modules), unrepeatable)
+    return Fingerprint(settings, samples, *_describe_modules(modules, workload.layout), unrepeatable)
 
 
 def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
@@ -97,7 +98,7 @@ def _jobs(split: Any, name: str, length: int, count: int) -> Iterator[MicroBatch
         yield MicroBatch(split, name, [index], seeds.derive("probe", index))
 
 
-def _describe_modules(modules: Mapping[str, nn.Module]) -> tuple[Digests, Digests, Digests]:
+def _describe_modules(modules: Mapping[str, nn.Module], layout: Layout) -> tuple[Digests, Digests, Digests]:
     unsaved: Digests = {}
     frozen: Digests = {}
     initial: Digests = {}
@@ -108,9 +109,9 @@ def _describe_modules(modules: Mapping[str, nn.Module]) -> tuple[Digests, Digest
         unsaved[f"the layers of self.{top}"] = Digest(hashed([layers, [name for name, _ in own]]))
         constants = _frozen_in(module)
         for name, tensor in own:
-            if is_dense(tensor) and not nn.parameter.is_lazy(tensor):
+            if is_dense(whole := layout.as_built(tensor)) and not nn.parameter.is_lazy(tensor):
                 kind = unsaved if name not in saved else frozen if tensor in constants else initial
-                tensors.append((kind, f"self.{top}.{name}", tensor))
+                tensors.append((kind, f"self.{top}.{name}", whole))
     sketches = read_all([sketch(tensor) for _, _, tensor in tensors])
     for (kind, name, tensor), numbers in zip(tensors, sketches, strict=True):
         kind[name] = Digest(hashed([tensor.dtype, list(tensor.shape)]), [numbers])

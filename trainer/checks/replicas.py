@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Collection, Container, Mapping
+from collections.abc import Collection, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +34,14 @@ class Drift(NamedTuple):
     tensor: str
 
 
+class Hashes(NamedTuple):
+    common: str
+    """Of the tensors that must be equal on all workers."""
+    rows: str
+    """Of those that must be equal on all holders of a shard."""
+    values: str
+
+
 class ReplicaCheck:
     def __init__(self, workload: Workload, state: TrainState) -> None:
         self._workload, self._state = workload, state
@@ -46,29 +54,34 @@ class ReplicaCheck:
         if group.size == 1:
             return None
         tensors, exact, values = _described(saved or {}, {})
-        hashes = group.gather(saved and (digests.hashed(exact), digests.hashed(values)))
-        ranks = [rank for rank, two in enumerate(hashes) if two]
-        if len({hashes[rank][0] for rank in ranks}) > 1:
+        parts = _common_and_rows(exact, saved or {})
+        hashes = group.gather(saved and tuple(map(digests.hashed, (*parts, values))))
+        ranks = [rank for rank, some in enumerate(hashes) if some]
+        by_shard = [[rank for rank in ranks if rank % group.shards == shard] for shard in range(group.shards)]
+        comparisons = [(0, ranks), *((1, peers) for peers in by_shard)]
+        if disputes := [
+            (part, peers) for part, peers in comparisons if len({hashes[rank][part] for rank in peers}) > 1
+        ]:
             self._state.is_sound = False
             try:
-                drift = self._judge(group, ranks, tensors, exact)
+                drifts = [self._judge(group, peers, tensors, parts[part]) for part, peers in disputes]
             except GroupBroken:
                 raise StateDiscarded(
                     "The workers' states differed, and a worker was lost meanwhile."
                 ) from None
             self._state.is_sound = True
-            return drift
-        if len({hashes[rank][1] for rank in ranks}) > 1:
+            return drifts[0]
+        if len({hashes[rank][2] for rank in ranks}) > 1:
             self._workload.warn(
                 f"Workers have different values for {_disputed(group, ranks, values)[0]}, and a checkpoint "
                 "keeps only one. Change state in after_step(), which all run alike."
             )
         return None
 
-    def hashes(self, saved: Mapping[str, Any], known: Checksums | None = None) -> tuple[str, str]:
-        """Of what must be equal, and of the plain values. Where both are, `compare` would find nothing."""
+    def hashes(self, saved: Mapping[str, Any], known: Checksums | None = None) -> Hashes:
+        """Where they are equal, `compare` would find nothing."""
         _, exact, values = _described(saved, known or {})
-        return digests.hashed(exact), digests.hashed(values)
+        return Hashes(*map(digests.hashed, (*_common_and_rows(exact, saved), values)))
 
     def non_finite(self, saved: Mapping[str, Any]) -> list[str]:
         # What a task's own `state_dict` returns may hold a placeholder at any time.
@@ -80,8 +93,8 @@ class ReplicaCheck:
             if self._may_be_infinite.isdisjoint([name, f"model/{name.rpartition('/')[2]}"])
         ]
 
-    def refuse_non_finite(self, saved: Mapping[str, Any]) -> None:
-        if names := self.non_finite(saved):
+    def refuse_non_finite(self, names: Sequence[str]) -> None:
+        if names:
             self._state.is_sound = False
             raise NonFiniteError(
                 f"{names[0]} is not finite after step {self._state.step}, so that step is not saved"
@@ -147,6 +160,15 @@ def _described(
         if not tensors[name].is_floating_point():
             values[name] = str(exact.pop(name))
     return tensors, exact, values
+
+
+def _common_and_rows(
+    exact: Mapping[str, Any], saved: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    rows = saved.get("rows", {})
+    return {n: one for n, one in exact.items() if n not in rows}, {
+        n: one for n, one in exact.items() if n in rows
+    }
 
 
 def _disputed(group: Group, ranks: Collection[int], own: Mapping[str, Any]) -> list[str]:

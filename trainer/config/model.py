@@ -208,6 +208,11 @@ class Train(Section):
     """Gives the same bits at any number of workers, on the same kind of hardware and software."""
     balance: bool | None = None
     """Gives slow workers fewer micro-batches. Default: with `bitwise`, since it changes the rounding."""
+    shards: PositiveInt = 1
+    """How many workers hold [one copy of the model](sharding.md) and its optimizer's state between them."""
+    blocks: tuple[_Text, ...] | None = None
+    """With `shards`: the modules that are gathered one at a time, as patterns over their names or classes.
+    Default: the members of `ModuleList`s, and those that a Hugging Face model names."""
     optimizer: Optimizer = Optimizer()
     schedule: Schedule = Schedule()
     ema: Annotated[float, Field(gt=0, lt=1)] | None = None
@@ -227,7 +232,8 @@ class Train(Section):
     compile: bool = False
     """Runs the task's `loss` or `encode` through `torch.compile`."""
     init_from: Location | None = None
-    """Starting weights: another run, or a `.safetensors`, `.pt` or `.ckpt` file. Ignored on a resume."""
+    """Starting weights: another run, a Hugging Face folder, or a `.safetensors`, `.pt` or `.ckpt` file.
+    Ignored on a resume."""
     loader_workers: NonNegativeInt | None = None
     """Data-loading processes per worker. Default: up to 4 beside a GPU, 0 on CPUs."""
     threads: PositiveInt | None = None
@@ -240,6 +246,20 @@ class Train(Section):
         if size and batch_size and size > batch_size:
             raise ValueError(f"is larger than `batch_size`, the whole update; use at most {batch_size}")
         return size
+
+    @field_validator("shards")
+    @classmethod
+    def _is_not_balanced(cls, shards: int, info: ValidationInfo) -> int:
+        if shards > 1 and info.data.get("balance"):
+            raise ValueError("cannot go with `balance`, since a replica's workers keep in step; remove that")
+        return shards
+
+    @field_validator("optimizer")
+    @classmethod
+    def _works_on_shards(cls, optimizer: Optimizer, info: ValidationInfo) -> Optimizer:
+        if optimizer.name == "muon" and info.data.get("shards", 1) > 1:
+            raise Inside({("name",): "muon needs whole matrices, and so cannot go with `shards`; use adamw"})
+        return optimizer
 
     @field_validator("schedule")
     @classmethod

@@ -50,25 +50,32 @@ class BackgroundSave:
 
     def commit(self) -> bool:
         """Starts the upload, unless any worker has a doubt. A save that training waits for settles those."""
-        own = self._job.result()
-        if is_sound := len(set(self._group.hashes(own))) == 1 and own is not None:
+        group, (common, rows) = self._group, self._job.result() or (None, None)
+        is_sound = len(set(group.hashes(common))) == 1 and common is not None
+        if is_sound and group.shards > 1:
+            hashes = group.hashes(rows)
+            is_sound = hashes[group.shards :] == hashes[: -group.shards]
+        if is_sound:
             self._saver.upload(self._group, self._snapshot, self._draft, self._version)
         return is_sound
 
-    def _work(self) -> tuple[str, ...] | None:
-        """Returns what all workers must agree on, or None for a doubt."""
+    def _work(self) -> tuple[list[str], str] | None:
+        """Returns what all workers must agree on, and what the holders of a shard must. None is a doubt."""
         self._saver.memory.fill(self._group, self._snapshot)
         pieces = self._saved["frozen"]
         if not self._is_untorn() or frozen.unchanged(pieces, self._tensors) != pieces:
             return None
         if self._replicas.non_finite(self._saved):
             return None
-        return (self._replicas.hashes(self._saved)[0], *pieces) if self._group.size > 1 else ()
+        if self._group.size == 1:
+            return [], ""
+        hashes = self._replicas.hashes(self._saved)
+        return [hashes.common, *pieces], hashes.rows
 
     def _is_untorn(self) -> bool:
         copies: dict[str, Tensor] = {}
         for key, buffer in self._snapshot.buffers.items():
-            copies |= (some := shards.read(buffer)[1])
+            copies |= (some := shards.read(buffer).tensors)
             if key.startswith(FROZEN) and not key.endswith(frozen.signature(some)):
                 return False
         after = [digests.checksum(copies[name]) for name in self._before]

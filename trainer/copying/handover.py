@@ -27,20 +27,25 @@ class HandOver:
         holders: Sequence[int],
         in_place: bool,
     ) -> None:
-        """The first of the `holders` counts if they differ. `in_place` is as for a `Landing`."""
+        """Of the `holders` of a shard, the first counts if they differ. `in_place` is as for a `Landing`."""
         self._workload, self._state, self._status, self._replicas = workload, state, status, replicas
-        self._group, self._holders, self._in_place = group, holders, in_place
-        self._receivers = [rank for rank in range(group.size) if rank not in holders]
-        self.is_receiver = group.rank in self._receivers
+        self._group, self._in_place, self._has_several = group, in_place, len(holders) > 1
+        self._holders = [rank // group.shards for rank in holders if rank % group.shards == group.shard]
+        """Like the receivers, those of this worker's shard, by their ranks among them."""
+        self._receivers = [rank for rank in range(group.across.size) if rank not in self._holders]
+        self.is_receiver = group.across.rank in self._receivers
+        self.is_source = bool(self._receivers) and group.across.rank == self._holders[0]
         self.bytes_sent = 0
         self._early: Background[Checksums] | None = None
 
     def run(self) -> None:
         """Copies of a spoiled replica could outvote the sound ones, so the holders are compared first."""
         saved, holders = self._own_state(), self._holders
-        if holders[1:] and self._replicas.compare(self._group, None if self.is_receiver else saved):
+        if self._has_several and self._replicas.compare(self._group, None if self.is_receiver else saved):
             holders = holders[:1]  # Pieces from several would make a state that none of them has.
-        if self.is_receiver or self._group.rank == holders[0]:
+        if not self._receivers:
+            return
+        if self.is_receiver or self.is_source:
             saved["frozen"] = self._state.still_frozen(saved)
         transfer, arrived = self._transfer(saved, holders)
         transfer.confirm()
@@ -70,7 +75,7 @@ class HandOver:
             self._workload.enter(self._state.step + 1)  # Loading goes a step back.
 
     def _transfer(self, saved: dict[str, Any], holders: Sequence[int]) -> tuple[Transfer, Any]:
-        state, group = self._state, self._group
+        state, group = self._state, self._group.across
         transfer = Transfer(
             group, saved, holders=holders, receivers=self._receivers, steady=state.steady_memory()
         )

@@ -7,19 +7,21 @@ import torch
 from torch import Tensor
 
 from trainer.tensors.codec import flatten
+from trainer.tensors.rooms import Room
 from trainer.training.state import TrainState
 
 LARGE_BYTES = 2**16
 _BESIDE_PARAMETERS = ("optimizer/", "other_optimizers/", "averaged/")
 
 
-class Landing:
+class Landing(Room):
     def __init__(self, state: TrainState, replaced: Mapping[str, Any] | None) -> None:
         """`replaced` is the worker's own `state_dict`, whose tensors are overwritten.
 
         A worker that has steps to lose passes None, since the sender may die halfway. All then goes to new
         host memory.
         """
+        super().__init__(state.layout.rows_to_keep)
         self._state, self._device = state, state.device if replaced else torch.device("cpu")
         steady = state.steady_memory()
         # No attribute: the state that wins in the end may lack it, and then it must be as it was built.
@@ -38,8 +40,8 @@ class Landing:
         device = self._device if name.startswith(_BESIDE_PARAMETERS) else torch.device("cpu")
         return torch.empty_like(like, device=device)
 
-    def place(self, name: str, arrived: Tensor) -> Tensor:
-        return self.room_for(name, arrived).copy_(arrived) if is_large(arrived) else arrived.clone()
+    def _make(self, name: str, like: Tensor) -> Tensor:
+        return self.room_for(name, like) if is_large(like) else super()._make(name, like)
 
 
 def is_large(tensor: Tensor) -> bool:

@@ -58,7 +58,6 @@ class Runtime:
 
     def place(self, task: Task, least_bytes: int = 0) -> None:
         """Modules with smaller parameters than `least_bytes` stay where they are."""
-        _check(task)
         task.device = self.device
         for module in modules_of(task):
             if not least_bytes or _size_of(module) >= least_bytes:
@@ -126,7 +125,12 @@ def choose_gpu_kernels(train: Train) -> None:
 
 
 def modules_of(task: Task) -> list[nn.Module]:
-    return [task.model, *(value for value in vars(task).values() if isinstance(value, nn.Module))]
+    return list(named_modules_of(task).values())
+
+
+def named_modules_of(task: Task) -> dict[str, nn.Module]:
+    attributes = {"model": task.model} | vars(task)
+    return {name: value for name, value in attributes.items() if isinstance(value, nn.Module)}
 
 
 def _size_of(module: nn.Module) -> int:
@@ -150,7 +154,7 @@ def _half(precision: str, device: torch.device) -> torch.dtype | None:
     return HALVES.get(precision)
 
 
-def _check(task: Task) -> None:
+def check_model(task: Task) -> None:
     name = type(task).__name__
     if not isinstance(getattr(task, "model", None), nn.Module):
         raise ConfigError(f"{name}.__init__ must set self.model to an nn.Module.")

@@ -32,6 +32,12 @@ def subtrees(span: Span, start: int, stop: int) -> tuple[Span, ...]:
     return tuple(node for child in children(span) for node in subtrees(child, start, stop))
 
 
+def nodes_held(group: Group, micro_batches: int) -> list[tuple[Span, ...]]:
+    """By rank."""
+    shares = (group.share(micro_batches, rank) for rank in range(group.size))
+    return [subtrees((0, micro_batches), share.start, share.stop) for share in shares]
+
+
 def finish_tree(span: Span, sums: Mapping[Span, Tensor]) -> Tensor:
     if span in sums:
         return sums[span]
@@ -46,13 +52,12 @@ class TreeSum(BucketedSum):
 
     def attach(self, group: Group) -> None:
         self._group = group
-        self._trees = [_Tree(FlatLayout(bucket, group.size), group) for bucket in self._buckets]
+        self._trees = [Tree(FlatLayout(bucket, group.size), group) for bucket in self._buckets]
 
     def begin_step(self, micro_batches: int) -> None:
         super().begin_step(micro_batches)
         self._root: Span = (0, micro_batches)
-        shares = (self._group.share(micro_batches, rank) for rank in range(self._group.size))
-        self._nodes = [subtrees(self._root, share.start, share.stop) for share in shares]
+        self._nodes = nodes_held(self._group, micro_batches)
         for tree in self._trees:
             tree.clear()
 
@@ -77,7 +82,7 @@ class TreeSum(BucketedSum):
         return [tree.result for tree in self._trees]
 
 
-class _Tree:
+class Tree:
     """Of one bucket."""
 
     def __init__(self, layout: FlatLayout, group: Group) -> None:

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,6 +31,17 @@ LEAST_BROADCAST = 2**20
 """From this many bytes a worker, gloo's all-gather is slower than a broadcast from each, since it copies."""
 _LEAST_COLLECTED = 2**21
 """Fewer bytes are gathered by all, which spares NCCL the connections between all pairs."""
+
+
+class Parts(NamedTuple):
+    """The smaller groups that a worker of a sharded run is in."""
+
+    replica: "Group"
+    """The workers that hold one copy of the model between them, by shard."""
+    hosts: "Group"
+    """The same ones, for what their hosts tell each other without waiting for a device."""
+    across: "Group"
+    """The holders of this worker's shard, by replica."""
 
 
 @dataclass
@@ -59,6 +70,9 @@ class Group:
     """Its place among the members on its node."""
     closed: threading.Event = field(default_factory=threading.Event)
     """Set when an engine's group, which outlives the training, needs no more watching."""
+    shards: int = 1
+    """Each run of that many ranks is a replica."""
+    parts: Parts | None = None
     waiting_since: float | None = field(default=None, init=False)
     """None unless this worker is waiting for a collective."""
     started: int = field(default=0, init=False)
@@ -66,9 +80,48 @@ class Group:
     _sums: int = field(default=0, init=False)
     _has_all_pairs: bool = field(default=False, init=False)
 
+    @property
+    def shard(self) -> int:
+        return self.rank % self.shards
+
+    @property
+    def across(self) -> "Group":
+        """The workers that hold the same state as this one."""
+        return self.parts.across if self.parts else self
+
+    @property
+    def family(self) -> list["Group"]:
+        """Itself and its parts."""
+        return list({id(one): one for one in (self, *(self.parts or ()))}.values())
+
+    @property
+    def held_up_since(self) -> float | None:
+        """`waiting_since`, in whichever of its `family` this worker waits."""
+        return max(filter(None, (one.waiting_since for one in self.family)), default=None)
+
+    def split(self, shards: int, connect: Callable[["Group", str, range, bool], None]) -> None:
+        """`connect` gives a part its backend. It gets a name, the ranks, and whether it is for the hosts."""
+
+        def part(name: str, ranks: range, *, for_hosts: bool = False) -> Group:
+            device = torch.device("cpu") if for_hosts else self.device
+            group = Group(ranks.index(self.rank), len(ranks), self.generation, device, broken=self.broken)
+            if group.size > 1:
+                connect(group, f"{name}-{ranks.start}", ranks, for_hosts)
+            return group
+
+        self.shards = shards
+        replica = part("replica", ranks := self.replica_of(self.rank))
+        hosts = part("hosts", ranks, for_hosts=True) if isinstance(replica.backend, Nccl) else replica
+        self.parts = Parts(replica, hosts, part("across", range(self.shard, self.size, shards)))
+
+    def replica_of(self, rank: int) -> range:
+        """The ranks that hold one copy of the model together with that one."""
+        return range(first := rank - rank % self.shards, first + self.shards)
+
     def share(self, items: int, rank: int | None = None) -> range:
-        """This worker's consecutive items, or those of another rank."""
-        return shares_of(items, self.size, self.paces)[self.rank if rank is None else rank]
+        """This worker's items, or another rank's. A replica's are consecutive, and are dealt out in turn."""
+        replica, shard = divmod(self.rank if rank is None else rank, self.shards)
+        return shares_of(items, self.size // self.shards, self.paces)[replica][shard :: self.shards]
 
     def name_of(self, rank: int) -> str:
         """Its node's, unless that has several workers."""
@@ -217,9 +270,14 @@ class Group:
 
     def abort(self) -> None:
         """Frees the device of a broken group's collectives. If it cannot, this hangs."""
-        if isinstance(self.backend, Nccl):
-            self.backend.abort()
+        for one in (on_device := [one for one in self.family if isinstance(one.backend, Nccl)]):
+            one.backend.abort()
+        if on_device:
             torch.get_device_module(self.device).synchronize(self.device)
+
+    def seal(self) -> None:
+        """Waits for all that was started, and makes sure that no peer has aborted any of it."""
+        self.sum([0]) if isinstance(self.backend, Nccl) else self.wait()
 
     def _sizes_of(self, own: Tensor) -> list[float]:
         sizes = [len(own) * (rank == self.rank) for rank in range(self.size)]

@@ -23,7 +23,7 @@ def watch_for_stall(group: Group, store: Any, timeout: float, on_stall: Callable
     def watch() -> None:
         seen, quiet_looks = None, 0
         while not group.broken.wait(timeout / _LOOKS) and not group.closed.is_set():
-            waiting_since, token = group.waiting_since, None
+            waiting_since, token = group.held_up_since, None
             with contextlib.suppress(RuntimeError):  # The store's host is gone.
                 if waiting_since is None or seen is None:  # The first time too, or `get` would wait.
                     store.set("at-work", uuid.uuid4().hex)

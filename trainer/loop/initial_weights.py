@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from trainer.checkpoint.weights import load_weights, start_from, with_plain_names
 from trainer.devices.runtime import modules_of
 from trainer.tensors.codec import flatten
+from trainer.tensors.rooms import Room
 from trainer.training.state import TrainState
 from trainer.training.workload import Workload
 
@@ -18,7 +19,7 @@ def load_initial_weights(workload: Workload, state: TrainState, origin: str) -> 
     ]
     largest = max(model.parameters(), key=Tensor.numel).detach()
     old = largest.clone()
-    start_from(model, origin, workload.config.s3)
+    start_from(model, origin, workload.config.s3, Room(workload.layout.rows_to_keep, weights_only=True))
     for copy in copies:
         load_weights(copy, model.state_dict())
     if _equal(old, largest) or (old == old.flatten()[0]).all():

@@ -80,6 +80,8 @@ class Saving:
                 self._begin_in_background()
             else:
                 self._snapshot(self._synchronizer.verified_state(self._voter.group))
+            if self._voter.group.shards > 1 and self.is_kept():  # No survivor could finish it.
+                self.await_commit()
             self._meter.charge("checkpoint")
 
     def pass_over(self) -> None:

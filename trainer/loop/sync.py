@@ -1,8 +1,9 @@
 """Brings a group to one state: the newest among its members and the run's intact checkpoints."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 from trainer.checkpoint.restore import Restored, restore_newest, restore_since
@@ -15,14 +16,18 @@ from trainer.data.streams import changed_files
 from trainer.devices.runtime import HALVES
 from trainer.distributed.group import Group
 from trainer.errors import StateDiscarded
+from trainer.layouts.commits import Commits
 from trainer.loop.initial_weights import load_initial_weights
 from trainer.process.status import WorkerStatus
 from trainer.reporting.flops import peak_tflops
 from trainer.reporting.reporter import Reporter
+from trainer.run.catalog import Catalog
 from trainer.run.folder import Submission
 from trainer.run.identity import RefusedChange, accept_changes, refuse_other_identity
 from trainer.run.journal import Row, read_voided
+from trainer.storage import StorageError
 from trainer.storage.retry import retry_for
+from trainer.tensors.rooms import Room
 from trainer.training.passes.trial import refuse_lone_samples
 from trainer.training.state import TrainState
 from trainer.training.variations import RATE_IS_STATE, begin_fork, parent_of, refuse_idle_optimizer_keys
@@ -39,7 +44,10 @@ class Synchronizer:
         reporter: Reporter,
         status: WorkerStatus,
         node: str,
+        prepare: Callable[[], None],
     ) -> None:
+        """`prepare` runs the next step's `before_step`."""
+        self._prepare, self.commits = prepare, Commits(lambda: state.version)
         self._run, self._workload, self._state = submission.run, workload, state
         self._saver, self._reporter, self._status = saver, reporter, status
         self._record = submission.record
@@ -56,6 +64,8 @@ class Synchronizer:
         """
         self._status.wait_for_others()
         runtime = self._workload.runtime
+        origin = self._settle(group) if group.shards > 1 else 0
+        self._workload.layout.attach(group, self._status.waiting)
         members = group.gather(
             {
                 # Equal steps of different groups may differ in rounding, so the lineage counts too.
@@ -95,6 +105,11 @@ class Synchronizer:
         else:
             self._saver.regroup(group, [member["saver"] for member in members], missed and missed.manifest)
             holders = [rank for rank, one in enumerate(states) if one == states[source]]
+            if group.shards > 1:  # All who still have a state have the same, and none can be spared.
+                holders = [rank for rank, version in enumerate(versions) if version]
+                if self.lineage and self._state.prepared < 2 and any(states[rank][1] for rank in holders):
+                    self._prepare()
+            self._workload.layout.start(as_built=False)
             # Rank 0 always has a micro-batch, and who has older steps keeps them until it has the new ones.
             are_newcomers = holders[0] == 0 and len(holders) == sum(map(bool, versions))
             step = versions[source][0] + 1
@@ -103,6 +118,7 @@ class Synchronizer:
             )
             if len(holders) < group.size:
                 hand_over = self._bring_up_to_date(group, holders, overlapped=overlapped)
+            self.commits.took_state(group.shard, origin)
             self._reporter.meter.take_over(group, members[source]["meter"])
         self._state.prepared = 0
         self._reporter.go_live()
@@ -112,14 +128,15 @@ class Synchronizer:
         """The state, once it is known to be finite and the same on all."""
         saved = self.own_state()
         if drift := self.replicas.compare(group, saved):
-            self._hand_over(group, [drift.source]).run()
+            self._hand_over(group, group.replica_of(drift.source)).run()
             saved = self.own_state()
             if group.rank == 0:
                 message = f"The workers' {drift.tensor} differed by rounding. All have taken over one state"
                 self._reporter.events.record("mended", message, step=self._state.step, tensor=drift.tensor)
-        self.replicas.refuse_non_finite(saved)
         own = self._state.still_frozen(saved)
-        agreed = set.intersection(*group.gather(set(own)))
+        pieces, not_finite = zip(*group.gather((set(own), self.replicas.non_finite(saved)[:1])), strict=True)
+        self.replicas.refuse_non_finite([name for names in not_finite for name in names])
+        agreed = set.intersection(*pieces)
         saved["frozen"] = self._state.frozen = {known: own[known] for known in own if known in agreed}
         return saved
 
@@ -127,10 +144,33 @@ class Synchronizer:
         with self._status.working(self._workload.config.recovery.slow_timeout):
             return self._state.state_dict()
 
+    def _settle(self, group: Group) -> int:
+        """Afterwards only holders of the newest whole state have one. Returns the generation that made it."""
+        newest, is_held, lacking = self.commits.settle(group, has_state=bool(self.lineage))
+        self._status.wait_for_others()
+        if lacking and group.rank == 0:
+            self._explain_loss(*lacking, kept=newest[0] if newest else 0)
+        if self.lineage and not is_held:
+            # Loading an earlier state would not undo all that later steps have set in the task.
+            if not newest or newest[0] < self._state.step:
+                raise StateDiscarded("The rest of this worker's state is lost.")
+            self.lineage, self._status.has_state = 0, False
+        return newest[-1] if newest else 0
+
+    def _explain_loss(self, step: int, shards: Sequence[int], *, kept: int) -> None:
+        with contextlib.suppress(StorageError):
+            kept = max([kept, *(found.step for found in Catalog(self._run.storage).committed()[:1])])
+        if kept < step:
+            message = (
+                f"The run goes back to step {kept}, since no living worker holds shard "
+                f"{' or '.join(map(str, shards))} (of {self._workload.layout.shards}, from 0) at step {step}"
+            )
+            self._reporter.events.record("rolled-back", message, step=kept, shards=list(shards))
+
     def _bring_up_to_date(self, group: Group, holders: Sequence[int], *, overlapped: bool) -> HandOver | None:
         hand_over, step = self._hand_over(group, holders), self._state.step
         hand_over.begin() if overlapped else hand_over.run()
-        if group.rank == holders[0]:
+        if hand_over.is_source:
             size, when = (
                 hand_over.bytes_sent,
                 f"during step {step + 1}" if overlapped else f"after step {step}",
@@ -145,7 +185,7 @@ class Synchronizer:
 
     def _restore(self, group: Group) -> Restored | None:
         landing = Landing(self._state, self._state.modules_state())
-        return restore_newest(self._run, group, self._reporter.events, landing.place)
+        return restore_newest(self._run, group, self._reporter.events, landing)
 
     def _checkpoint_missed_by(self, group: Group, versions: Sequence[tuple[int, ...]]) -> Restored | None:
         """The newest intact one, if another group has saved while all these members were away."""
@@ -153,7 +193,8 @@ class Synchronizer:
         if not lineages or max(lineages) == group.generation - 1:
             return None
         patience = self._workload.config.checkpoint.max_age
-        return restore_since(max(lineages), self._run, group, self._reporter.events, patience)
+        room = Room(self._workload.layout.rows_to_keep)
+        return restore_since(max(lineages), self._run, group, self._reporter.events, patience, room)
 
     def _rows_to_write(self, group: Group, members: Sequence[dict[str, Any]], source: int) -> list[Row]:
         """The source's unwritten ones, after any that a cold start voided while the source was away."""
@@ -179,9 +220,13 @@ class Synchronizer:
     def _start_cold(self, group: Group, restored: Restored | None, as_built: Sequence[bool]) -> None:
         workload, config = self._workload, self._workload.config
         notes = []
-        if not restored and not any(as_built):
+        if not restored and not (all if group.shards > 1 else any)(as_built):
             raise StateDiscarded("The run's state is lost, and no worker still has the one to start from.")
         first = 0 if restored else as_built.index(True)
+        is_first = group.across.rank == first
+        with self._status.working(config.recovery.slow_timeout):
+            self._state.is_as_built &= group.shards == 1  # It keeps only its own rows from here on.
+            workload.layout.start(as_built=is_first and not restored)
         if trial := self._record.trial:
             refuse_idle_optimizer_keys(trial.settings, self._state)
         if restored:
@@ -190,21 +235,31 @@ class Synchronizer:
             except RefusedChange as error:
                 parent = parent_of(self._record, restored.manifest)
                 raise error.for_a_fork_of(parent.url) if parent else error from None
-        elif config.train.init_from and group.rank == first:
+        elif config.train.init_from and is_first:
             for path in load_initial_weights(workload, self._state, config.train.init_from):
                 workload.warn(f"{path} keeps the weights from before train.init_from")
             self._state.find_frozen()
+        self.commits.took_state(group.shard, group.generation)
+        if group.shards > 1 or self._state.is_large:
+            notes.append(("memory", self._estimate()))
         for kind, message in notes if group.rank == 0 else ():
             self._reporter.events.record(kind, message, step=self._state.step)
         self._status.expect(config.recovery.slow_timeout)
         self._state.refuse_what_needs_pickle()
-        if group.rank == first:
-            refuse_lone_samples(workload, self._state.step, [phase.name for phase in self._state.phases])
+        with workload.layout.together():
+            if group.rank == first:
+                refuse_lone_samples(workload, self._state.step, [phase.name for phase in self._state.phases])
         self._status.wait_for_others()
-        if not restored and group.size > 1:
+        if not restored and group.across.size > 1:
             # Equal seeds give equal weights, unless the task draws them from somewhere else.
-            self._hand_over(group, [first]).run()
+            self._hand_over(group, group.replica_of(first)).run()
         self._reporter.rewind(restored.manifest.ledger if restored else None)
+
+    def _estimate(self) -> str:
+        held, gathered = self._state.estimated_bytes(), self._workload.layout.gathered_bytes()
+        words = f"Each worker needs about {held / 2**20:,.1f} MiB for weights, gradients and the optimizer"
+        words += f", {gathered / 2**20:,.1f} MiB for what a pass gathers," if gathered else ","
+        return f"{words} and more for activations"
 
     def _resume(self, restored: Restored, group: Group) -> list[tuple[str, str]]:
         """Returns the kind and the message of each event to record."""

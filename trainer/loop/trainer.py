@@ -22,6 +22,8 @@ from trainer.errors import (
     Outvoted,
     StateDiscarded,
 )
+from trainer.layouts.commits import Change
+from trainer.layouts.holdings import Holding
 from trainer.loop.balancer import Balancer
 from trainer.loop.halving import Halver
 from trainer.loop.saving import Saving
@@ -38,8 +40,8 @@ from trainer.run.records import Claim, State
 from trainer.storage.publisher import Publisher
 from trainer.training.passes.audit import is_audited
 from trainer.training.state import TrainState
-from trainer.training.step import Stepper
-from trainer.training.validation import validate
+from trainer.training.step import Stepper, Update
+from trainer.training.validation import Validated, validate
 from trainer.training.workload import Workload
 
 FIRST_CHECKS = (1, 3, 10)
@@ -97,9 +99,18 @@ class Trainer:
         self._meter = self.reporter.meter
         self._stepper = Stepper(workload, self.state, status)
         self._synchronizer = Synchronizer(
-            submission, workload, self.state, self._saver, self.reporter, status, node or socket.gethostname()
+            submission,
+            workload,
+            self.state,
+            self._saver,
+            self.reporter,
+            status,
+            node or socket.gethostname(),
+            self._stepper.prepare,
         )
-        balances = config.train.bitwise if config.train.balance is None else config.train.balance
+        self._commits = self._synchronizer.commits
+        train = config.train
+        balances = train.bitwise and train.shards == 1 if train.balance is None else train.balance
         streamed = any(shape.layout for shape in workload.plan.sources.values())
         self._balancer = Balancer(self.events, enabled=balances, streamed=streamed)
         holds = observer.holds if observer else lambda _: False
@@ -118,12 +129,17 @@ class Trainer:
         self._group = Group()
         self._hand_over: HandOver | None = None
         """One that the next step finishes."""
-        self._has_stepped_in_group = False
+        self._sources_in_group: set[str] = set()
+        """Those of which this group has done a step."""
         self._short_of_nodes_since: float | None = None
 
     @property
     def has_state(self) -> bool:
         return self._status.has_state and self.state.is_sound
+
+    @property
+    def holding(self) -> Holding | None:
+        return self._commits.holding if self.has_state and self.workload.layout.shards > 1 else None
 
     def warm_up(self, step: int) -> None:
         """Does what makes a first step slow, such as compiling, on samples of the steps up to that one.
@@ -175,7 +191,11 @@ class Trainer:
         When `stopping` as it was told to, it also records how the run has ended, and returns that.
         """
         claim = Claim(submission=self._submission.number)
-        if not self.has_state or not self._submission.run.claim_generation(after + 1, claim):
+        if (
+            not self.has_state
+            or self._group.shards > 1
+            or not self._submission.run.claim_generation(after + 1, claim)
+        ):
             return None
         try:
             self._enter(Group(generation=after + 1, device=self._group.device))
@@ -194,11 +214,12 @@ class Trainer:
         )
         self._balancer.attach(group)
         self._saving.attach(awaits_audit=self._is_unaudited(self.state.step))
-        self._has_stepped_in_group = False
+        self._sources_in_group = set()
 
     def _may_step_at_once(self) -> bool:
         """Whether a newcomer could sit the next step out, and be checked once, before the update."""
-        if not self.state.is_large or self.state.phases[1:] or self.workload.config.recovery.audit_every:
+        is_simple = not (self.state.phases[1:] or self.workload.config.recovery.audit_every)
+        if not (self.state.is_large and is_simple and self._group.shards == 1):
             return False
         votes = self.voter.cast(self.state.step)
         if votes.leaving or votes.cancelled or votes.save_first:
@@ -233,6 +254,9 @@ class Trainer:
             self._saving.pass_over()
         votes = self._step(group) if self._hand_over else self.voter.poll()
         while True:
+            if votes.leaving and group.shards > 1 and self._saver.committed != self.state.version:
+                self._saving.save_now()  # Who leaves may take the last copy of a shard along.
+                votes = self.voter.poll()
             if votes.failed:
                 if votes.save_first or votes.leaving == group.size:
                     self._saving.save_now()
@@ -248,7 +272,7 @@ class Trainer:
                 return self._end("succeeded")
             if votes.cancelled:
                 return self._end("cancelled")
-            if votes.leaving == group.size or (votes.leaving and not group.elastic):
+            if group.size - votes.leaving < group.shards or (votes.leaving and not group.elastic):
                 return self._end("preempted")
             if votes.leaving:
                 return self._part()
@@ -268,8 +292,14 @@ class Trainer:
         audited = is_audited(self.workload, step, before_a_save=self._saving.is_next)
         self.reporter.profiler.stepping(step)
         try:
-            result = self._stepper.step(lambda: self.voter.cast(step), self._before_update, audited=audited)
+            update = self._stepper.step(lambda: self.voter.cast(step), self._before_update, audited=audited)
         except Exception as error:
+            if (
+                self._stepper.has_failed_its_audit
+                and group.shards > 1
+                and isinstance(error, Outvoted | DisagreementError)
+            ):
+                self._synchronizer.verified_state(group)  # One spoiled shard makes its whole replica err.
             if self._stepper.has_failed_its_audit and self._saving.awaits_audit:
                 self._saving.roll_back(f"The audit of step {step} has failed.", past_unaudited=True)
                 if isinstance(error, GroupBroken):
@@ -277,6 +307,31 @@ class Trainer:
             raise
         finally:
             self._saving.after_step()
+        result, version = update.result, (step, self.state.board.validated_step)
+        self._commits.commit(
+            group, Change(version, lambda: self._apply(update, group, audited), update.discard)
+        )
+        if self.reporter.profiler.stepped():
+            self._status.expect(self.workload.config.recovery.slow_timeout)
+            self.reporter.profiler.finish()
+        if result.plan.source not in self._sources_in_group:
+            self._count_flops(result.plan)
+            if not self._sources_in_group:
+                self._saving.reserve_memory(group)
+            self._sources_in_group.add(result.plan.source)
+        # The group may break in any of these, and the step is done.
+        self.voter.follow(result.votes)
+        if step in FIRST_CHECKS and group.size > 1:
+            self._synchronizer.verified_state(group)
+        if result.votes.paces_due:
+            self._status.wait_for_others()
+            if self._balancer.review():
+                self._stepper.release_loader()
+        return result.votes
+
+    def _apply(self, update: Update, group: Group, audited: bool) -> None:
+        update.apply()
+        result, step = update.result, self.state.step
         if hand_over := self._hand_over:
             self._hand_over, group.paces = None, ()
             self._stepper.release_loader()
@@ -288,23 +343,6 @@ class Trainer:
         self.reporter.observe(int(result.votes.unwritten_rows))
         self.reporter.stepped(result)
         self._balancer.stepped(result)
-        if self.reporter.profiler.stepped():
-            self._status.expect(self.workload.config.recovery.slow_timeout)
-            self.reporter.profiler.finish()
-        if self.reporter.progress.needs_flops_of(result.plan.source):
-            self._count_flops(result.plan)
-        if not self._has_stepped_in_group:
-            self._has_stepped_in_group = True
-            self._saving.reserve_memory(group)
-        # The group may break in any of these, and the step is done.
-        self.voter.follow(result.votes)
-        if step in FIRST_CHECKS and group.size > 1:
-            self._synchronizer.verified_state(group)
-        if result.votes.paces_due:
-            self._status.wait_for_others()
-            if self._balancer.review():
-                self._stepper.release_loader()
-        return result.votes
 
     def _before_update(self) -> None:
         """Finishes what was copying the state while the step only read it."""
@@ -337,17 +375,22 @@ class Trainer:
             raise StateDiscarded("The group broke before this worker's new state was checked.") from None
 
     def _count_flops(self, step: StepPlan) -> None:
-        self._status.expect(self.workload.config.recovery.slow_timeout)
-        self._stepper.release_loader()
-        flops = None
-        try:
-            flops = count_flops_per_sample(self.workload, step, [one.name for one in self.state.phases])
-        except Exception as error:  # A figure is not worth a run.
-            cause = describe_failure(error, WorkerStatus()).message
-            self.events.record(
-                "no-mfu", f"No MFU without metrics.flops_per_sample, as counting failed: {cause}"
-            )
-        self.reporter.progress.flops_per_sample[step.source] = flops
+        with self.workload.layout.together():
+            if not self.reporter.progress.needs_flops_of(step.source):
+                return
+            self._status.expect(self.workload.config.recovery.slow_timeout)
+            self._stepper.release_loader()
+            flops = None
+            try:
+                flops = count_flops_per_sample(self.workload, step, [one.name for one in self.state.phases])
+            except GroupBroken:
+                raise
+            except Exception as error:  # A figure is not worth a run.
+                cause = describe_failure(error, WorkerStatus()).message
+                self.events.record(
+                    "no-mfu", f"No MFU without metrics.flops_per_sample, as counting failed: {cause}"
+                )
+            self.reporter.progress.flops_per_sample[step.source] = flops
 
     def _over(self) -> bool:
         return self.state.step >= self.workload.total_steps or self.state.board.stopped_early
@@ -366,7 +409,7 @@ class Trainer:
         )
 
     def _validate(self) -> None:
-        step, board, settings = self.state.step, self.state.board, self.workload.config.validation
+        step = self.state.step
         self._status.step = step
         self._stepper.release_loader()
         self.workload.enter(step)
@@ -378,13 +421,17 @@ class Trainer:
                 self._synchronizer.verified_state(self._group)
             # Before the scores enter the state, since the group may break here.
             is_halved = self._halver.stops(self._group, step, validated.scores)
-            board.add_scores(step, validated.scores, settings.best)
-            if settings.early_stop and self.workload.earliest_stop <= step < self.workload.total_steps:
-                board.stopped_early = board.validations_without_gain >= settings.early_stop.patience
-            board.stopped_early |= is_halved
-            self._status.expect(self.workload.config.recovery.slow_timeout)
-            self.state.after_validation(validated.scores)
-            self.reporter.validated(validated)
+            self._commits.commit(self._group, Change((step, step), lambda: self._score(validated, is_halved)))
+
+    def _score(self, validated: Validated, is_halved: bool) -> None:
+        step, board, settings = self.state.step, self.state.board, self.workload.config.validation
+        board.add_scores(step, validated.scores, settings.best)
+        if settings.early_stop and self.workload.earliest_stop <= step < self.workload.total_steps:
+            board.stopped_early = board.validations_without_gain >= settings.early_stop.patience
+        board.stopped_early |= is_halved
+        self._status.expect(self.workload.config.recovery.slow_timeout)
+        self.state.after_validation(validated.scores)
+        self.reporter.validated(validated)
 
     def _end(self, state: State) -> Exit:
         self.reporter.progress.activity = "stopping"

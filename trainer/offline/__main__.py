@@ -5,9 +5,9 @@ import json
 import sys
 from pathlib import Path
 
-from trainer.checkpoint.weights import export
 from trainer.config import Config
 from trainer.errors import ConfigError, FatalError
+from trainer.offline.exporting import export
 from trainer.offline.predicting import predict
 from trainer.offline.restoring import evaluate, export_pretrained
 from trainer.run.catalog import Catalog

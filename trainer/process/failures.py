@@ -14,6 +14,10 @@ NO_COLLECTIVES = (
     "A task has no torch.distributed group under any scheduler, since its result would depend on the "
     "cluster. For a loss over the whole batch, write encode() and joint_loss() in place of loss()."
 )
+LESS_MEMORY = (
+    "Lower train.micro_batch_size for fewer activations, or raise train.shards to spread the weights and the "
+    "optimizer's state over more workers."
+)
 LONE_SAMPLE = "Expected more than 1 value per channel"
 """What BatchNorm says of a micro-batch of one."""
 _OUT_OF_SHARED_MEMORY = ("file </torch_", "out of shared memory")
@@ -21,11 +25,19 @@ _MORE_SHARED_MEMORY = (
     "Loader processes pass batches through /dev/shm, which is full. Raise kubernetes.shared_memory or "
     "docker.shared_memory, lower train.micro_batch_size, or set train.loader_workers to 0."
 )
+_OUTSIDE_ITS_BLOCK = (
+    "Under train.shards, a block has its whole weights only while it is being called. In train.blocks, name "
+    "only layers whose weights nothing else uses."
+)
 _REMEDIES = {
     LONE_SAMPLE: ("A micro-batch had one sample. Set train.drop_last, or raise train.micro_batch_size."),
     "Default process group has not been initialized": NO_COLLECTIVES,
+    "got mixed torch.Tensor and DTensor": _OUTSIDE_ITS_BLOCK,
+    "No backend type associated with device type": _OUTSIDE_ITS_BLOCK,
+    "FSDP does not support deepcopy": "Under train.shards, copy the model in __init__, and not during the run.",
     **dict.fromkeys(_OUT_OF_SHARED_MEMORY, _MORE_SHARED_MEMORY),
 }
+_OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|MemoryError|can't allocate memory|std::bad_alloc")
 _MISTAKES = (
     AssertionError,
     AttributeError,
@@ -61,8 +73,10 @@ def describe_failure(error: BaseException, status: WorkerStatus) -> Failure:
     else:
         message = traceback.format_exception_only(error)
         remedies = [remedy for words, remedy in _REMEDIES.items() if words in "".join(message)]
+        is_fatal = remedies or _is_mistake(error, status)
+        remedies += [LESS_MEMORY] if _OUT_OF_MEMORY.search("".join(message)) else []
         failure = Failure(
-            kind="fatal" if remedies or _is_mistake(error, status) else "exception",
+            kind="fatal" if is_fatal else "exception",
             message=_text([*message, *remedies]).strip(),
             traceback=_text(_from_the_users_line(error)),
         )

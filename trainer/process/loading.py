@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import os
 import sys
+from contextvars import ContextVar
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -18,13 +19,24 @@ from trainer.process.shadowing import OUR_PACKAGES, holds_module, restore_user_p
 from trainer.run.code import PATH_VARIABLE
 from trainer.task import Task
 
+SHARDS_BEING_BUILT_FOR = ContextVar[int | None]("shards", default=None)
+"""For a recipe. None unless the trainer is building it, and so will fill what it leaves on the meta device."""
+
 
 def build_task(config: Config) -> Task:
     kind = import_object(RECIPES.get(config.task, config.task))
     if not (isinstance(kind, type) and issubclass(kind, Task)):
         raise ConfigError(f"{config.task} is not a subclass of trainer.Task.")
+    return construct(kind, config)
+
+
+def construct(kind: type[Task], config: Config) -> Task:
     seed_construction(config)
-    return kind(**config.args)
+    token = SHARDS_BEING_BUILT_FOR.set(config.train.shards)
+    try:
+        return kind(**config.args)
+    finally:
+        SHARDS_BEING_BUILT_FOR.reset(token)
 
 
 def seed_construction(config: Config) -> None:

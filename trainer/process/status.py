@@ -61,5 +61,13 @@ class WorkerStatus(ctypes.Structure):
         yield
         self.wait_for_others()
 
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """In the middle of this worker's own work."""
+        allowance = self.allowance
+        self.wait_for_others()
+        yield
+        self.expect(allowance)
+
     def ask_to_stop(self, how: Stop) -> None:
         self.stop = max(self.stop, how)

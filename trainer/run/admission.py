@@ -66,6 +66,22 @@ def idle_gpu_warning(config: RunConfig, visible: int) -> str | None:
     )
 
 
+def check_shards(config: RunConfig) -> str | None:
+    """Returns a warning if the run has no second copy of its state."""
+    shards, workers = config.train.shards if isinstance(config, Config) else 1, config.resources.most_workers
+    if shards > workers:
+        raise ConfigError(
+            f"train.shards is {shards}, but resources gives at most {workers} worker{'s' * (workers > 1)}. "
+            "Lower it, or raise resources.nodes, resources.gpus or resources.workers."
+        )
+    if shards == 1 or workers >= 2 * shards:
+        return None
+    return (
+        f"WARNING: {workers} workers hold only one copy of {shards} shards, so this run has no redundancy. If a "
+        f"worker dies without notice, it goes back to its last checkpoint. With {2 * shards} it would lose no step."
+    )
+
+
 def is_finished(previous: Submission, config: RunConfig) -> bool:
     """Whether the run has succeeded, and `config` is known to ask for nothing more."""
     previous = previous.unless_refused()

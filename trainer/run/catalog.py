@@ -51,6 +51,16 @@ class StoredObject(Record):
     size: int
     sha256: str
 
+    @property
+    def is_first(self) -> bool:
+        return self.name == "shard-00000.safetensors"
+
+    @property
+    def part(self) -> tuple[int, int] | None:
+        """Which shard of a sharded state it has rows of, and of how many."""
+        match = re.match(r"part-(\d+)-of-(\d+)-", self.name)
+        return (int(match[1]), int(match[2])) if match else None
+
 
 class Manifest(Versioned):
     model_config = ConfigDict(extra="allow")  # Keys that a later version adds count in the checksum.

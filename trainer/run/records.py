@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from trainer.errors import Fault
 
-FORMAT = 2
+FORMAT = 3
 """The version of the run folder and of its checkpoints."""
 
 INHERITED = 0

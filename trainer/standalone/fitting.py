@@ -14,7 +14,7 @@ from trainer.config import Config
 from trainer.config.reading.reader import config_from
 from trainer.distributed.engine_group import engine_group
 from trainer.errors import ConfigError
-from trainer.process.loading import build_task, seed_construction
+from trainer.process.loading import build_task, construct, seed_construction
 from trainer.run import admission
 from trainer.run.catalog import Catalog
 from trainer.run.folder import RunFolder
@@ -40,9 +40,16 @@ def fit(task: type[Task] | Task, /, **spec: Any) -> Outcome:
     config = config_from({**spec, "task": f"{kind.__module__}:{kind.__name__}"})
 
     def make_task(config: Config) -> Task:
+        if isinstance(task, type):
+            return construct(task, config)
         seed_construction(config)
-        return task(**config.args) if isinstance(task, type) else task
+        return task
 
+    if config.train.shards > 1 and not isinstance(task, type):
+        raise ConfigError(
+            "Under train.shards a task is left with only some rows of its weights. Pass its class to fit(), "
+            "and get the weights with launcher export."
+        )
     _check_processes(config)
     with process_left_as_it_was():
         return run_standalone(config, make_task, None if isinstance(task, type) else task)

@@ -71,6 +71,12 @@ def leaves(state: Any, separator: str, path: str = "") -> Iterator[tuple[str, An
         yield path, state
 
 
+def references(skeleton: Any) -> Iterator[tuple[str, str]]:
+    """Each path at which it has a tensor, with that tensor's name."""
+    found = ((path, name) for path, name in leaves(skeleton, "/") if path.endswith("/$tensor"))
+    return ((path.removesuffix("/$tensor"), name) for path, name in found)
+
+
 def is_storable(state: Any) -> bool:
     try:
         flatten(state)

@@ -6,9 +6,9 @@ header is written here, and tensors are views of the very buffer that gets uploa
 
 import json
 import struct
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,7 +39,7 @@ _DTYPE_NAMES = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
-_DTYPES = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
+DTYPES = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,20 @@ class Shard:
         return self.copy_into(self.allocate())
 
 
+class Contents(NamedTuple):
+    skeleton: Any
+    """None in all but a state's first shard."""
+    tensors: dict[str, Tensor]
+    rows: dict[str, list[int]]
+    """Of each tensor that is a piece of a larger one: its first row in that one, and that one's rows."""
+
+
+def rows_of(total: int, part: int, parts: int) -> range:
+    """All parts are equally long, so the last ones may reach past the end."""
+    each = -(-total // parts)
+    return range(part * each, (part + 1) * each)
+
+
 def split(state: Any, parts: int = 1, apart: Iterable[Sequence[str]] = ()) -> list[Shard]:
     """Shards for `parts` workers to share. The first is the skeleton alone, so the rest keep their size.
 
@@ -74,11 +88,19 @@ def split(state: Any, parts: int = 1, apart: Iterable[Sequence[str]] = ()) -> li
     """
     skeleton, tensors = flatten(state)
     last = [{name: tensors.pop(name) for name in names if name in tensors} for names in apart]
-    total = sum(tensor.nbytes for tensor in tensors.values())
-    limit = min(max(total // (4 * parts), SMALLEST_SHARD), LARGEST_SHARD)
-    return [
-        _shard({}, {"state": skeleton}),
-        *(_shard(one, None) for one in (*grouped(tensors, limit), *last)),
+    return [_shard({}, {"state": skeleton}), *(_shard(one, None) for one in (*_even(tensors, parts), *last))]
+
+
+def split_rows(
+    state: Any, rows: Mapping[str, int], part: int, parts: int, sharers: int
+) -> tuple[list[Shard], list[Shard]]:
+    """Shards of what all parts have, and of this part's pieces. `rows` tells how long each whole one is."""
+    skeleton, tensors = flatten(state)
+    places = {name: (rows_of(rows[name], part, parts).start, rows[name]) for name in tensors if name in rows}
+    pieces = {name: tensors.pop(name)[: max(0, total - first)] for name, (first, total) in places.items()}
+    common = [_shard({}, {"state": skeleton}), *(_shard(one, None) for one in _even(tensors, sharers))]
+    return common, [
+        _shard(one, {"rows": {name: places[name] for name in one}}) for one in _even(pieces, sharers)
     ]
 
 
@@ -104,25 +126,32 @@ def pack(state: Any) -> Tensor:
     return shard.copy_into(buffer)
 
 
-def join(buffers: Iterable[Tensor], place: Callable[[str, Tensor], Tensor] | None = None) -> Any:
-    """The state in these shards. Its tensors are views of the buffers, or what `place` makes of those."""
+def join(buffers: Iterable[Tensor]) -> Any:
+    """The state in these shards, whose tensors are whole. They are views of the buffers."""
     skeleton, tensors = None, dict[str, Tensor]()
-    for found, views in map(read, buffers):
+    for found, views, _ in map(read, buffers):
         skeleton = skeleton if found is None else found
-        tensors |= {name: place(name, view) for name, view in views.items()} if place else views
+        tensors |= views
     return unflatten(skeleton, tensors)
 
 
-def read(buffer: Tensor) -> tuple[Any, dict[str, Tensor]]:
-    """The skeleton if this shard has it, and views of its tensors."""
+def read(buffer: Tensor) -> Contents:
     data, tensors = as_bytes(buffer), dict[str, Tensor]()
     start = 8 + struct.unpack_from("<Q", data)[0]
     header = json.loads(bytes(data[8:start]))
-    metadata = header.pop("__metadata__", None)
+    metadata = {key: json.loads(text) for key, text in header.pop("__metadata__", {}).items()}
     for name, entry in header.items():
         begin, end = (start + offset for offset in entry["data_offsets"])
-        tensors[name] = buffer[begin:end].view(_DTYPES[entry["dtype"]]).view(entry["shape"])
-    return json.loads(metadata["state"]) if metadata else None, tensors
+        tensors[name] = buffer[begin:end].view(DTYPES[entry["dtype"]]).view(entry["shape"])
+    return Contents(metadata.get("state"), tensors, metadata.get("rows", {}))
+
+
+def write(tensors: dict[str, Tensor], file: BinaryIO) -> None:
+    """An ordinary file of weights. It empties `tensors`, so that each can be freed once it is written."""
+    header, names = _header(tensors, {"format": "pt"})
+    file.write(header)
+    for name in names:
+        file.write(as_bytes(tensors.pop(name).reshape(-1).view(torch.uint8)))
 
 
 def assign(sizes: Sequence[int], workers: int) -> list[int]:
@@ -138,20 +167,29 @@ def as_bytes(buffer: Tensor) -> memoryview:
     return buffer.numpy().data
 
 
+def _even(tensors: Mapping[str, Tensor], parts: int) -> list[dict[str, Tensor]]:
+    total = sum(tensor.nbytes for tensor in tensors.values())
+    return grouped(tensors, min(max(total // (4 * parts), SMALLEST_SHARD), LARGEST_SHARD))
+
+
 def _shard(tensors: Mapping[str, Tensor], metadata: Mapping[str, Any] | None) -> Shard:
+    header, names = _header(tensors, {key: json.dumps(value) for key, value in (metadata or {}).items()})
+    size = len(header) + sum(tensor.nbytes for tensor in tensors.values())
+    return Shard(header, {name: tensors[name] for name in names}, size)
+
+
+def _header(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> tuple[bytes, list[str]]:
+    """And the order of the tensors after it."""
     # The format allows no gaps, so only the order can keep every tensor aligned.
-    ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())
-    header: dict[str, Any] = {}
-    if metadata:
-        header["__metadata__"] = {key: json.dumps(value) for key, value in metadata.items()}
+    names = sorted(tensors, key=lambda name: -tensors[name].element_size())
+    header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
     offset = 0
-    for name, tensor in ordered:
-        if tensor.dtype not in _DTYPE_NAMES:
+    for name in names:
+        if (tensor := tensors[name]).dtype not in _DTYPE_NAMES:
             raise ConfigError(f"'{name}' is of type {tensor.dtype}, which safetensors cannot store.")
         span = [offset, offset + tensor.nbytes]
         header[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
         offset += tensor.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(len(text) + 8) % 64)
-    prefix = struct.pack("<Q", len(text)) + text
-    return Shard(prefix, dict(ordered), len(prefix) + offset)
+    return struct.pack("<Q", len(text)) + text, names

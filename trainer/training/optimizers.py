@@ -1,18 +1,22 @@
 """The optimizer of a spec, and the learning rate as a pure function of the step."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from trainer import torch_private
 from trainer.checkpoint.weights import plain_name
 from trainer.config.model import Optimizer, Schedule
 from trainer.errors import ConfigError
+
+_VECTOR = 64
+"""A multiple of the numbers that any CPU's kernel takes at a time."""
 
 
 def rate_factor(
@@ -38,12 +42,12 @@ def rate_factor(
 
 
 def build_optimizers(
-    model: nn.Module, settings: Optimizer, *, with_frozen: bool
+    model: nn.Module, settings: Optimizer, *, with_frozen: bool, fused: bool = True
 ) -> list[torch.optim.Optimizer]:
     """`with_frozen` is for a task that may unfreeze parameters."""
     groups = parameter_groups(model, settings, with_frozen=with_frozen)
     if settings.name != "muon":
-        return [build_optimizer(model, settings, groups)]
+        return [build_optimizer(model, settings, groups, fused=fused)]
     outer, choices = _embeddings_and_head(model), {group.match: group.muon for group in settings.groups}
 
     def part(muon: bool) -> list[dict[str, Any]]:
@@ -70,7 +74,7 @@ def build_optimizers(
 
 
 def build_optimizer(
-    model: nn.Module, settings: Optimizer, groups: list[dict[str, Any]] | None = None
+    model: nn.Module, settings: Optimizer, groups: list[dict[str, Any]] | None = None, *, fused: bool = True
 ) -> torch.optim.Optimizer:
     """Any but Muon, for the whole model or for some of its `groups`."""
     groups = groups or parameter_groups(model, settings)
@@ -80,7 +84,7 @@ def build_optimizer(
     if settings.name == "adamax":
         return torch.optim.Adamax(groups, settings.lr, settings.betas, settings.eps)
     kind = torch.optim.Adam if settings.name == "adam" else torch.optim.AdamW
-    fused = all(_can_be_fused(parameter) for group in groups for parameter in group["params"])
+    fused = fused and all(_can_be_fused(parameter) for group in groups for parameter in group["params"])
     return kind(groups, settings.lr, settings.betas, settings.eps, fused=fused)
 
 
@@ -98,24 +102,56 @@ def _embeddings_and_head(model: nn.Module) -> set[nn.Parameter]:
     return {p for layer in (*layers, *(linear[-1:] if head is None else [head])) for p in layer.parameters()}
 
 
-def quickest_step(optimizer: torch.optim.Optimizer) -> Callable[[], object]:
-    """`step` of an optimizer from `build_optimizers`, which has no hooks and no options but the spec's."""
-    kinds = {(p.device, p.dtype) for group in optimizer.param_groups for p in group["params"]}
-    if optimizer.defaults.get("fused") and len(kinds) == 1:
-        return functools.partial(_fused_adam_step, optimizer)
-    return optimizer.step
+def quickest_step(optimizer: torch.optim.Optimizer, *, even: bool = False) -> Callable[[], object]:
+    """`step` of an optimizer from `build_optimizers`, which has no hooks and no options but the spec's.
+
+    If `even`, no number's update depends on where in its tensor it is.
+    """
+    return (
+        functools.partial(_fused_adam_step, optimizer, even)
+        if optimizer.defaults.get("fused")
+        else optimizer.step
+    )
 
 
-def _fused_adam_step(optimizer: torch.optim.Optimizer) -> None:
+@torch.no_grad()
+def _fused_adam_step(optimizer: torch.optim.Optimizer, even: bool) -> None:
     """Calls torch's kernel directly. The Python around it takes as long as a small model's backward pass."""
-    used = [[p for p in group["params"] if p.grad is not None] for group in optimizer.param_groups]
-    if not all(parameter in optimizer.state for parameters in used for parameter in parameters):
-        return optimizer.step()  # It makes the moments.
-    for group, parameters in zip(optimizer.param_groups, used, strict=True):
-        if parameters:
-            with torch.no_grad():
-                torch_private.fused_adam_step(group, parameters, [optimizer.state[p] for p in parameters])
-    return None
+    for group in optimizer.param_groups:
+        by_type: dict[torch.dtype, list[list[Tensor]]] = {}
+        for parameter in (one for one in group["params"] if one.grad is not None):
+            if not (state := optimizer.state[parameter]):
+                state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
+                state["exp_avg"], state["exp_avg_sq"] = (
+                    torch.zeros_like(parameter),
+                    torch.zeros_like(parameter),
+                )
+            row = [parameter, parameter.grad, state["exp_avg"], state["exp_avg_sq"], state["step"]]
+            by_type.setdefault(parameter.dtype, []).append(row)
+        for rows in by_type.values():
+            torch_private.count_steps_([row[-1] for row in rows])
+            with _without_tails(rows) if even else contextlib.nullcontext(rows) as fed:
+                torch_private.fused_adam_(group, *map(list, zip(*fed, strict=True)))
+
+
+@contextlib.contextmanager
+def _without_tails(rows: list[list[Tensor]]) -> Iterator[list[list[Tensor]]]:
+    """Gives tensors of whole vectors in their place. What is left over at an end goes through a padded copy."""
+    fed, ends, padded_ends = [], list[Tensor](), list[Tensor]()
+    for *tensors, step in rows:
+        length = tensors[0].numel()
+        if not (left := length % _VECTOR):
+            fed.append([*tensors, step])
+            continue
+        flat = [one.as_strided([length], [1]) for one in tensors]
+        ends += [one[-left:] for one in flat]
+        padded = tensors[0].new_zeros(len(tensors), _VECTOR)
+        padded[:, :left] = torch.stack(ends[-len(tensors) :])
+        padded_ends += padded[:, :left].unbind()
+        fed += [[*padded, step], *([[*(one[:-left] for one in flat), step]] if length > left else [])]
+    yield fed
+    if ends:
+        torch_private.foreach_copy_(ends, padded_ends)
 
 
 def parameter_groups(

@@ -1,4 +1,4 @@
-"""Everything that a step changes. Workers hold equal copies, and a checkpoint is one of them."""
+"""Everything that a step changes. Replicas hold equal copies, and a checkpoint is one of them."""
 
 import contextlib
 import dataclasses
@@ -35,7 +35,7 @@ OVERLAP_BYTES = 4 * 2**20
 class TrainState:
     def __init__(self, workload: Workload) -> None:
         self._workload, task = workload, workload.task
-        self.step = 0
+        self.step, self.layout = 0, workload.layout
         self.is_sound = True
         """False while it is half changed, and once it is disputed or not finite. Then it is not saved."""
         self.is_as_built = True
@@ -51,7 +51,8 @@ class TrainState:
         if not any(parameter.requires_grad or workload.hooks.before_step for parameter in self._names):
             raise ConfigError("The task's model has no parameter to train.")
         workload.enter(step=1)
-        choices = choose_optimizers(workload)
+        with self.layout.on_own_rows("make_optimizer()", reads=False):
+            choices = choose_optimizers(workload)
         self.averaging = Averaging(task.model, workload.config.train.ema, [one.optimizer for one in choices])
         ours = [part for one in choices for part in (one.optimizer, one.scheduler)]
         self.attributes = Attributes(task, saved_elsewhere=[*ours, *workload.loader.generators])
@@ -89,6 +90,14 @@ class TrainState:
     def is_large(self) -> bool:
         return sum(parameter.nbytes for parameter in self._names) >= OVERLAP_BYTES
 
+    def estimated_bytes(self) -> int:
+        """Of weights, gradients, averages and moments. A task's own optimizer is taken to keep two of those."""
+        train = self._workload.config.train
+        is_sgd = self.updaters[0].follows_spec and train.optimizer.name == "sgd"
+        copies = 1 + bool(train.ema) + (bool(train.optimizer.momentum) if is_sgd else 2)
+        weights = sum(one.nbytes for one in set(parameters_of(self._workload.task).values()) if is_dense(one))
+        return weights + copies * sum(one.nbytes for one in self.parameters)
+
     def steady_memory(self) -> set[int]:
         """The addresses of weights, moments and averages, which ordinarily only an update changes."""
         kept = (one for updater in self.updaters for one in getattr(updater.optimizer, "state", {}).values())
@@ -103,6 +112,8 @@ class TrainState:
 
     def find_frozen(self) -> None:
         """Takes the weights that are not trained, as they are now, for those that never change."""
+        if self.layout.shards > 1:
+            return
         untrained, tensors = _addresses(self._bystanders), flatten(self.modules_state())[1]
         self.frozen = frozen.cut({name: one for name, one in tensors.items() if one.data_ptr() in untrained})
 
@@ -119,9 +130,9 @@ class TrainState:
         """Those of the latest update, by parameter group."""
         return {label: rate for updater in self.updaters for label, rate in updater.rates.used.items()}
 
-    def run_hook(self, hook: Callable[[Any], object], argument: Any) -> None:
+    def run_hook(self, name: str, hook: Callable[[Any], object], argument: Any) -> None:
         """Calls one that runs on every worker, and so may change the state."""
-        with self.attributes.kept_restorable():
+        with self.attributes.kept_restorable(), self.layout.on_own_rows(f"{name}()"):
             hook(argument)
         self._workload.catch_loader_up()
         optimized = self._optimized()
@@ -162,7 +173,7 @@ class TrainState:
         if hook := self._workload.hooks.after_validation:
             self._workload.seed_globals("validated", self.step)
             with self.watching("after_validation"):
-                self.run_hook(hook, dict(scores))
+                self.run_hook("after_validation", hook, dict(scores))
         self.is_sound = True
 
     def refuse_stray_gradients(self) -> None:
@@ -184,7 +195,7 @@ class TrainState:
 
     def state_dict(self) -> dict[str, Any]:
         first, *others = (updater.state_dict() for updater in self.updaters)
-        return {
+        saved = {
             **self._model.state_dict(),
             **first,
             "other_optimizers": others,
@@ -200,6 +211,7 @@ class TrainState:
             "frozen": self.frozen,
             "step": self.step,
         }
+        return saved | {"rows": rows} if (rows := self.layout.rows_in(saved)) else saved
 
     def modules_state(self) -> dict[str, Any]:
         """The part of `state_dict` that exists before the first step."""
@@ -219,7 +231,7 @@ class TrainState:
         self.averaging.load_state_dict(saved.get("averaged", {}))
         self.scaler.load_state_dict(saved["scaler"])
         self.board = Scoreboard(**saved["scoreboard"])
-        if "frozen" in saved:
+        if "frozen" in saved and self.layout.shards == 1:
             self.frozen = saved["frozen"]
         else:
             self.find_frozen()

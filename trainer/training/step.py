@@ -7,16 +7,15 @@ import contextlib
 import math
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from trainer import torch_private
 from trainer.data.plan import StepPlan
-from trainer.distributed.bitwise import TreeSum
 from trainer.distributed.engine_group import default_group_hidden
-from trainer.distributed.gradients import AllReduceSum, GradientSum, LocalSum
+from trainer.distributed.gradients import GradientSum
 from trainer.distributed.group import Group
 from trainer.distributed.tally import Tally, Totals, Votes
 from trainer.errors import NonFiniteError
@@ -34,6 +33,17 @@ from trainer.training.state import TrainState
 from trainer.training.update.settings_watch import SettingsWatch
 from trainer.training.update.updater import Phase
 from trainer.training.workload import Workload
+
+TermSums = dict[str, tuple[float, float]]
+"""Each term's weighted sum and weight."""
+
+
+class Update(NamedTuple):
+    """A step whose passes and sums are done. It is to be applied or discarded, and neither needs a peer."""
+
+    result: StepResult
+    apply: Callable[[], None]
+    discard: Callable[[], None]
 
 
 class Stepper:
@@ -85,9 +95,15 @@ class Stepper:
     def release_loader(self) -> None:
         self._batches.release_loader()
 
+    def prepare(self) -> None:
+        """Runs the next step's `before_step` ahead of it, as others have."""
+        with contextlib.ExitStack() as undo:
+            self._workload.enter(step := self._state.step + 1)
+            self._prepare(step, undo)
+
     def step(
         self, cast_votes: Callable[[], Votes], before_update: Callable[[], None], *, audited: bool = False
-    ) -> StepResult:
+    ) -> Update:
         """`before_update` is called once, while the first gradients are being summed."""
         started = time.perf_counter()
         workload, state = self._workload, self._state
@@ -95,10 +111,9 @@ class Stepper:
         self._status.step, self._audit = step, None
         workload.enter(step)
         is_first = result.plan.source not in self._tried
-        terms: dict[str, tuple[float, float]] = {}
+        terms: TermSums = {}
         with contextlib.ExitStack() as unless_done:
-            if workload.hooks.before_step:
-                self._prepare(workload.hooks.before_step, step, unless_done)
+            self._prepare(step, unless_done)
             if self._summed is not state.parameters:
                 self._make_sums(shared=self._is_shared)
                 state.averaging.follow(state.parameters)
@@ -109,14 +124,26 @@ class Stepper:
                 self._keep_copies(unless_done)
             with loss_watched(workload, state.attributes.current()) if is_first else contextlib.nullcontext():
                 for phase in state.phases:
-                    votes = cast_votes if phase is state.phases[-1] else Votes
-                    terms |= self._run(
-                        phase, result, votes, before_update if phase is state.phases[0] else None
-                    )
-            unless_done.pop_all()
+                    is_last = phase is state.phases[-1]
+                    before = before_update if phase is state.phases[0] else None
+                    totals = self._run(phase, result, cast_votes if is_last else Votes, before)
+                    terms |= {} if is_last else self._apply(phase, result, totals)
+            unless_done.callback(self._drop_gradients)
+            undo = unless_done.pop_all()
         self._is_settled = True
 
-        # From here on no peer is needed, and every worker computes the same.
+        def apply() -> None:
+            with undo:
+                terms.update(self._apply(state.phases[-1], result, totals))
+                undo.pop_all()
+            self._finish(result, terms)
+            result.seconds = time.perf_counter() - started
+
+        return Update(result, apply, undo.close)
+
+    def _finish(self, result: StepResult, terms: TermSums) -> None:
+        workload, state, step = self._workload, self._state, result.plan.step
+        is_first = result.plan.source not in self._tried
         state.step, state.prepared = step, 0
         state.scaler.update(overflowed=result.skipped)
         state.board.skipped_updates += result.skipped
@@ -127,13 +154,11 @@ class Stepper:
             updater.after_step()
         if workload.has_after_step:
             with state.watching("after_step") if is_first else contextlib.nullcontext():
-                state.run_hook(workload.task.after_step, step)
+                state.run_hook("after_step", workload.task.after_step, step)
         state.averaging.update()
         state.is_sound = True
         if is_first:
             self._check_first_step(result.plan)
-        result.seconds = time.perf_counter() - started
-        return result
 
     def _run(
         self,
@@ -141,8 +166,7 @@ class Stepper:
         result: StepResult,
         cast_votes: Callable[[], Votes],
         before_update: Callable[[], None] | None,
-    ) -> dict[str, tuple[float, float]]:
-        """Updates the phase's parameters, and returns each term's weighted sum and weight."""
+    ) -> Totals:
         workload, state, plan = self._workload, self._state, result.plan
         parameters, gradients = self._sums[phase.name]
         if phase.name is not None:
@@ -170,7 +194,7 @@ class Stepper:
             busy.stop()
             result.busy_seconds += waited - result.communication_seconds
             state.refuse_stray_gradients()
-            result.votes, used, terms, norms = self._exchange(passes, cast_votes, before_update)
+            totals = self._exchange(passes, cast_votes, before_update)
             result.busy_seconds += busy.seconds()
             if self._audit:
                 self._audit.judge()
@@ -178,7 +202,13 @@ class Stepper:
             self._buffers.rewind()
             self._drop_gradients()
             raise
+        return totals
 
+    def _apply(self, phase: Phase, result: StepResult, totals: Totals) -> TermSums:
+        """Updates the phase's parameters."""
+        workload, state, plan = self._workload, self._state, result.plan
+        parameters, gradients = self._sums[phase.name]
+        result.votes, used, terms, norms = totals
         self._status.expect(self._batches.allowance)
         if "loss" in terms:
             total, result.count = terms["loss"]
@@ -211,14 +241,14 @@ class Stepper:
             self._status.wait_for_others()
         stopwatch = self._workload.runtime.stopwatch()
         used = passes.gradients.start_exchange()
+        norms_of_sums = self._workload.layout.norms(passes.gradients)
         self._buffers.start_exchange()
         if before_update:
             before_update()
 
         def norms() -> list[Tensor]:
             stopwatch.stop()
-            gradients = passes.gradients.sums()
-            return [torch.stack(torch_private.foreach_norm(gradients)).double()] if gradients else []
+            return norms_of_sums()
 
         totals = self._tally.count(cast_votes(), [*used, self._buffers.resized], passes.terms, norms)
         self._buffers.finish_exchange(resized=bool(totals.used[-1]))
@@ -242,14 +272,14 @@ class Stepper:
         result.grad_norm = math.hypot(result.grad_norm, norm)
         result.skipped |= overflowed
 
-    def _prepare(
-        self, before_step: Callable[[int], object], step: int, unless_done: contextlib.ExitStack
-    ) -> None:
+    def _prepare(self, step: int, unless_done: contextlib.ExitStack) -> None:
+        if not (before_step := self._workload.hooks.before_step):
+            return
         self._status.expect(self._workload.config.recovery.slow_timeout)
         self._workload.seed_globals("before", step)
         watch = SettingsWatch(self._workload, self._state.updaters, self._state.attributes.current().values())
         self._state.prepared = 1
-        self._state.run_hook(before_step, step)
+        self._state.run_hook("before_step", before_step, step)
         self._state.prepared = 2
         for change in watch.changes():
             unless_done.callback(change.undo)
@@ -280,10 +310,7 @@ class Stepper:
         for phase in self._state.phases:
             own = phase.parameters()
             parameters = [parameter for parameter in self._summed if parameter in own]
-            if self._workload.config.train.bitwise:
-                gradients = TreeSum(parameters, self._group)
-            else:
-                gradients = AllReduceSum(parameters, self._group) if shared else LocalSum(parameters)
+            gradients = self._workload.layout.gradient_sum(parameters, self._group, shared=shared)
             self._sums[phase.name] = (parameters, gradients)
 
     def _drop_gradients(self) -> None:

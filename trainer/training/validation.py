@@ -2,7 +2,7 @@
 
 import contextlib
 import numbers
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -98,12 +98,14 @@ class _Validation:
             columns, metrics = zip(*(found[index] for index in batches), strict=True) if batches else ((), ())
             self._metrics.add_up([one for _, one in parts])
             self._metrics.add_up(metrics, scored=True)
-            with self._leftovers.of_summarize() as report:
-                scores = summarize(self._workload, source, columns)
+            with self._leftovers.of_summarize() as report, layout.turn():
+                scores = layout.run(summarize, self._workload, source, columns)
             self._status.wait_for_others()
             return scores, report, has_finite_loss(columns)
 
-        scores, report, is_finite = group.decide(summary)
+        with (layout := self._workload.layout).together():
+            summarized = summary() if group.rank == 0 else None
+        scores, report, is_finite = group.decide(lambda: summarized)
         self.validated.scores |= scores
         if group.rank:
             self._leftovers.share(report)
@@ -128,7 +130,7 @@ class _Validation:
         scored: Scored = {}
         own = {"stopped": False}
         self._status.expect(self._workload.config.recovery.slow_timeout)
-        with self._leftovers.of_evaluate(whole=whole) as has_left_state:
+        with self._leftovers.of_evaluate(whole=whole) as has_left_state, self._workload.layout.together():
             loaded = self._workload.loader.load(batches.values())
             for (index, planned), batch in zip(batches.items(), loaded, strict=False):
                 if self._status.stop or self._group.broken.is_set():
@@ -153,8 +155,7 @@ class _Validation:
 
     def _evaluate(self, planned: MicroBatch, batch: Any) -> BatchScores:
         count = self._workload.count(batch, planned.source, len(planned.indices))
-        with computing(self._workload, planned):
-            returned = self._workload.task.evaluate(self._workload.runtime.move(batch), planned.source)
+        returned = self._run(self._workload.task.evaluate, planned, batch)
         if not isinstance(returned, Mapping | Tensor | numbers.Real | None):
             raise ConfigError(
                 f"evaluate() must return a dict of scores or a loss, not a {type(returned).__name__}."
@@ -169,8 +170,7 @@ class _Validation:
         return count, scores
 
     def _preview(self, planned: MicroBatch, batch: Any) -> None:
-        with computing(self._workload, planned):
-            files = self._workload.task.preview(self._workload.runtime.move(batch), planned.source)
+        files = self._run(self._workload.task.preview, planned, batch)
         if not isinstance(files, Mapping):
             raise ConfigError(f"preview() must return a dict of files by name, not a {type(files).__name__}.")
         for name, data in files.items():
@@ -181,6 +181,11 @@ class _Validation:
             content = data if isinstance(data, str) else bytes(data)
             self.validated.previews[qualified(planned.source, str(name))] = content
         self._metrics.reset()
+
+    def _run(self, method: Callable[[Any, str], Any], planned: MicroBatch, batch: Any) -> Any:
+        workload = self._workload
+        with workload.layout.turn(), computing(workload, planned):
+            return workload.layout.run(method, workload.runtime.move(batch), planned.source)
 
 
 @contextlib.contextmanager

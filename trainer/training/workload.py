@@ -13,11 +13,13 @@ from trainer.data.orders import FEISTEL
 from trainer.data.plan import DataPlan, SourceShape
 from trainer.data.sources import named_sources, refuse_uncounted_tokens, shape_of, slow_streaming
 from trainer.data.streams import Streams
-from trainer.devices.runtime import Runtime, modules_of
+from trainer.devices.runtime import Runtime, check_model, modules_of
 from trainer.errors import ConfigError
 from trainer.inspection.generators import Generators, named_as_globals
 from trainer.inspection.hooks import Hooks, mentions_collectives, overrides, takes
 from trainer.inspection.modes import enter_training_mode
+from trainer.layouts.layout import Layout
+from trainer.layouts.sharded import Sharded
 from trainer.process import seeds
 from trainer.process.failures import NO_COLLECTIVES
 from trainer.run.identity import spec_identity
@@ -36,6 +38,10 @@ class Workload:
 
     def __init__(self, task: Task, config: Config, runtime: Runtime) -> None:
         self.task, self.config, self.runtime = task, config, runtime
+        check_model(task)
+        self.layout = (
+            Sharded(task, config, runtime.device) if config.train.shards > 1 else Layout(task, config)
+        )
         runtime.place(task, least_bytes=LARGEST_TRANSFORM)
         train_sources = named_sources(getattr(task, "train_data", None), "train_data")
         self.val_sources = named_sources(task.val_data, "val_data")
@@ -52,6 +58,10 @@ class Workload:
             raise ConfigError(f"{type(task).__name__}.__init__ must set self.train_data to a dataset.")
         refuse_uncounted_tokens(config, shapes)
         self.joint_sources = _joint_sources(task, train_sources)
+        if self.joint_sources and config.train.shards > 1:
+            raise ConfigError(
+                "encode() with joint_loss() cannot go with train.shards. Set that to 1, or write loss()."
+            )
         if config.validation.best and not self.val_sources:
             raise ConfigError(f"validation.best is set, but {type(task).__name__} has no val_data.")
         enter_training_mode(task.model)
@@ -90,6 +100,7 @@ class Workload:
             workers_on_node=config.resources.workers_per_node,
         )
         runtime.place(task)
+        self.layout.on_device()
 
     def follow(self, earlier_data: list[dict[str, Any]]) -> None:
         """Plans the run, given the `sources` that it had `until` each change of its data."""
@@ -174,6 +185,10 @@ class Workload:
         task = self.task
         for message in self.hooks.warnings:
             self.warn(message)
+        if isinstance(self.layout, Sharded) and not self.layout.blocks and self.config.train.blocks is None:
+            self.warn(
+                "No blocks were found, so each pass gathers the whole model. Name some in train.blocks."
+            )
         has_chosen = self.joint_sources or any(one.joint is not None for one in train_sources.values())
         if _has_joint_loss(task) and not has_chosen:
             self.warn(

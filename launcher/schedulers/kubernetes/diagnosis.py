@@ -7,6 +7,7 @@ from datetime import datetime
 from components.lifecycle import exit_codes
 from launcher.schedulers.base import JobState
 from launcher.schedulers.kubernetes.manifests import CONTAINER, NO_FAULT_EXIT_CODES, Manifest
+from trainer.process.failures import LESS_MEMORY
 
 LatestWarning = Callable[[Manifest], str | None]
 """The last warning event about an object. It costs a request, so it is asked only when nothing else tells."""
@@ -101,7 +102,7 @@ def _crash(pod: Manifest) -> str | None:
         if end is None or end["exitCode"] == exit_codes.OVER:
             continue
         if end.get("reason") == "OOMKilled":
-            return "OOMKilled: it ran out of memory. Raise resources.memory."
+            return f"OOMKilled: it ran out of memory. Raise resources.memory. {LESS_MEMORY}"
         if end["exitCode"] in NO_FAULT_EXIT_CODES:
             return None
         last_words = end.get("message", "").strip().rpartition("\n")[2]

@@ -29,6 +29,13 @@ WAITING = "Ray is waiting for room for the workers, or starting them"
 
 class RayScheduler(Scheduler):
     def check(self, launch: Launch) -> None:
+        resources, shards = launch.spec.resources, launch.spec.train.shards if launch.spec.train else 1
+        is_fixed = resources.nodes.min == resources.nodes.max
+        if shards > 1 and (resources.most_workers % shards or not is_fixed):
+            raise ConfigError(
+                "Ray Train keeps no worker as a spare. So under train.shards, resources.nodes must be a fixed "
+                f"number that gives a multiple of {shards} workers."
+            )
         require_ray()
         address = address_of(launch)
         self.sees_workdir = address is None

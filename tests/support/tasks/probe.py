@@ -59,26 +59,68 @@ class Network(nn.Module):
         return self.heads[head](self.dropout(hidden)).unflatten(0, inputs.shape[:2])
 
 
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2))
+        self.qkv, self.up, self.down = nn.Linear(width, 3 * width), nn.Linear(width, 37), nn.Linear(37, width)
+
+    def forward(self, hidden):
+        hidden = hidden + functional.scaled_dot_product_attention(
+            *self.qkv(self.norms[0](hidden)).chunk(3, -1)
+        )
+        return hidden + functional.dropout(
+            self.down(self.up(self.norms[1](hidden)).relu_()), 0.1, self.training
+        )
+
+
+class Transformer(Network):
+    """Its sizes are awkward to cut: odd ones, one with fewer rows than there are shards, and a lone number."""
+
+    def __init__(self, hidden, ballast, blocks):
+        super().__init__(hidden, ballast)
+        self.blocks = nn.ModuleList(Block(hidden) for _ in range(blocks))
+        self.echo, self.gate = nn.Linear(WIDTH, hidden, bias=False), nn.Linear(hidden, 1)
+        self.echo.weight = self.embed.weight
+        self.temperature = nn.Parameter(torch.ones(()))
+        self.run_block = lambda block, hidden: block(hidden)
+
+    def forward(self, inputs, head):
+        hidden = self.norm(self.embed(inputs.flatten(0, 1))).unflatten(0, inputs.shape[:2])
+        for block in self.blocks:
+            hidden = self.run_block(block, hidden)
+        hidden = hidden + self.gate(hidden).sigmoid() * self.echo(inputs)
+        return self.heads[head](self.dropout(hidden)) * self.temperature
+
+
 class Probe(Task):
     """
     notes: a folder where it records each step.
     faults: dicts of `at` (init, loss, evaluate, state_dict, load_state_dict), `step`, `do` (kill, raise, nan,
         hang, sleep, eat_memory), and optionally `times` (1) and `seconds`.
+    blocks: makes it a transformer, whose faults may also be at forward and backward, between two blocks.
     ballast: MiB of frozen weights, to make checkpoints large.
     """
 
-    def __init__(self, notes=None, faults=(), samples=50, hidden=8, ballast=0, note_samples=False):
+    def __init__(self, notes=None, faults=(), samples=50, hidden=8, ballast=0, note_samples=False, blocks=0):
         self.notes = Path(notes) if notes else None
         self.faults, self.note_samples = faults, note_samples
         self.step = 0
         self.misbehave("init", 0)
-        self.model = Network(hidden, ballast)
+        self.model = Transformer(hidden, ballast, blocks) if blocks else Network(hidden, ballast)
+        if blocks and faults:
+            self.model.blocks[1].register_forward_pre_hook(self.between_blocks)
         self.average = copy.deepcopy(self.model.embed).requires_grad_(False)
         self.train_data = {
             "first": Source(Sequences(samples, 1, augment=True), weight=2),
             "second": Source(Sequences(23, 2, augment=True), batch_size=5),
         }
         self.val_data = Sequences(37, 3, augment=False)
+
+    def between_blocks(self, _, inputs):
+        if inputs[0].requires_grad:
+            self.misbehave("forward", step := self.step + 1)
+            inputs[0].register_hook(lambda _: self.misbehave("backward", step) and None)
 
     def count(self, batch, source):
         return (batch["pair"][1] != IGNORED).sum()

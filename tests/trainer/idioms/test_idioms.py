@@ -20,8 +20,9 @@ from tests.trainer.idioms.table import IDIOMS, RATE
 from trainer import fit
 from trainer.checkpoint.compare import compare
 from trainer.checkpoint.restore import read_state
-from trainer.checkpoint.weights import export
+from trainer.offline.exporting import export
 from trainer.run.catalog import Catalog
+from trainer.run.folder import RunFolder
 from trainer.run.journal import read_events, read_history
 from trainer.storage import open_storage
 from trainer.training.step import Stepper
@@ -122,3 +123,26 @@ def check(name, folder):
 @pytest.mark.parametrize("name", IDIOMS)
 def test_an_idiom_gives_the_plain_loops_result(name, parent, tmp_path):
     parent.submit(check, name, tmp_path).result()
+
+
+def check_sharded(name, folder):
+    """Returns the refusal, if there is one."""
+    idiom = IDIOMS[name]
+    warnings.simplefilter("ignore")
+    spec = merged(spec_of(idiom, folder, "two", bitwise=False), {"recovery": {"audit_every": "3 steps"}})
+    gc.freeze()
+    if fit_on(2, idiom.task, merged(spec, {"train": {"shards": 2}}), start_method="fork") != [0, 0]:
+        submission = RunFolder(open_storage(str(folder / "two"))).latest_submission()
+        return submission.outcome().error.message if submission else "train.shards, by the spec"
+    plain = train_plainly(
+        task := idiom.task(), idiom, recorded_batches(folder / "two-notes") if idiom.draws else None
+    )
+    return assert_like_the_plain_loop(folder / "two", task, plain, idiom.tolerance)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", IDIOMS)
+def test_on_shards_an_idiom_gives_the_plain_loops_result_or_is_refused_by_name(name, parent, tmp_path):
+    refusal = parent.submit(check_sharded, name, tmp_path).result()
+    print("REFUSED", name, refusal)
+    assert refusal is None

@@ -11,6 +11,8 @@ import torch
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
 
 from trainer.errors import ConfigError, extra
+from trainer.process.loading import SHARDS_BEING_BUILT_FOR
+from trainer.recipes.language.unfilled import shallow, unfilled
 from trainer.text import decode
 
 with extra("huggingface"):
@@ -61,12 +63,19 @@ def load_model(name: str, changes: Mapping[str, Any], lora: Lora | None, *, pret
             config.layer_types = list(
                 itertools.islice(itertools.cycle(config.layer_types), config.num_hidden_layers)
             )
-        if pretrained:
-            model = AutoModelForCausalLM.from_pretrained(name, config=config, dtype=torch.float32)
+        adapter_seed, shards = int(torch.randint(2**62, ())), SHARDS_BEING_BUILT_FOR.get()
+        if shards is None or (pretrained and shards == 1):
+            model = _whole(name if pretrained else None, config)
         else:
-            model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)  # type: ignore[no-untyped-call]
+            model = unfilled(config, name if pretrained else None)
     _refuse_seeing_ahead(model)
-    return (_with_adapter(model, lora) if lora else model).train()
+    return (_with_adapter(model, lora, adapter_seed) if lora else model).train()
+
+
+def _whole(name: str | None, config: Any) -> Any:
+    if name is None:
+        return AutoModelForCausalLM.from_config(config, dtype=torch.float32)  # type: ignore[no-untyped-call]
+    return AutoModelForCausalLM.from_pretrained(name, config=config, dtype=torch.float32)
 
 
 def refuse_attention_across(model: Any) -> None:
@@ -96,6 +105,8 @@ def _are_alike(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 def _logits(model: Any, tokens: torch.Tensor, **inputs: torch.Tensor) -> list[torch.Tensor]:
     """Row by row, so that equal work gives equal bits."""
+    if any(parameter.is_meta for parameter in model.parameters()):
+        model = _whole(None, shallow(model.config))
     was_training = model.training
     with torch.no_grad():
         rows = [
@@ -106,9 +117,10 @@ def _logits(model: Any, tokens: torch.Tensor, **inputs: torch.Tensor) -> list[to
     return logits
 
 
-def _with_adapter(model: Any, lora: Lora) -> Any:
+def _with_adapter(model: Any, lora: Lora, seed: int) -> Any:
     with extra("huggingface"):
         from peft import LoraConfig, get_peft_model
+        from peft.tuners.lora import LoraLayer
 
     options: dict[str, Any] = {"task_type": "CAUSAL_LM"} | lora.model_dump()
     options |= {"lora_alpha": lora.lora_alpha or 2 * lora.r}
@@ -116,8 +128,22 @@ def _with_adapter(model: Any, lora: Lora) -> Any:
         raise ConfigError(f"args.lora: peft's LoraConfig has no {', '.join(sorted(unknown))}.")
     if options.get("init_lora_weights", True) not in (True, False, "gaussian"):
         raise ConfigError("args.lora: that init_lora_weights alters the base model, which no adapter holds.")
+    if options.get("use_dora") and any(parameter.is_meta for parameter in model.parameters()):
+        raise ConfigError(
+            "args.lora: use_dora starts from the whole weights, and cannot go with train.shards."
+        )
     with _loading("args.lora"):
-        return get_peft_model(model, LoraConfig(**options))
+        model = get_peft_model(model, settings := LoraConfig(**options))
+    # Drawn again, since peft leaves them on the meta device if the base is there.
+    torch.manual_seed(seed)
+    for layer in (one for one in model.modules() if isinstance(one, LoraLayer)):
+        for matrix in (*layer.lora_A.values(), *layer.lora_B.values()):
+            matrix.to_empty(device="cpu").reset_parameters()
+        for matrices in (layer.lora_embedding_A, layer.lora_embedding_B):
+            for matrix in matrices.to_empty(device="cpu").values():
+                torch.nn.init.normal_(matrix)
+        layer.reset_lora_parameters("default", settings.init_lora_weights)
+    return model
 
 
 @contextlib.contextmanager

@@ -62,7 +62,7 @@ class Audit:
         self._passes, self._parameters = passes, parameters
         self._compute, self._drop_gradients = compute, drop_gradients
         self._repeated = self._repeat(self._borrowed)
-        self._own = _Witness(parameters, passes.gradients, exact=self._workload.config.train.bitwise)
+        self._own = _Witness(self._workload, parameters, passes.gradients)
         return dataclasses.replace(passes, gradients=self._own)
 
     def judge(self) -> None:
@@ -109,7 +109,7 @@ class Audit:
         return {worker for index, (worker, _) in enumerate(runs) if right and index not in right}
 
     def _repeat(self, batches: Batches) -> Digest:
-        witness = _Witness(self._parameters, None, exact=self._workload.config.train.bitwise)
+        witness = _Witness(self._workload, self._parameters, None)
         aside = {"result": StepResult(self._passes.result.plan), "terms": Tally(self._group).new_terms()}
         self._drop_gradients()
         self._compute(dataclasses.replace(self._passes, batches=batches, gradients=witness, **aside))  # type: ignore[arg-type]
@@ -129,14 +129,19 @@ class Audit:
 class _Witness:
     """Looks at a share's gradients on their way into a sum. Without one, they are dropped."""
 
-    def __init__(self, parameters: Sequence[Tensor], inner: GradientSum | None, *, exact: bool) -> None:
-        self._parameters, self._exact, self._keeps = parameters, exact, inner is not None
+    def __init__(self, workload: Workload, parameters: Sequence[Tensor], inner: GradientSum | None) -> None:
+        self._layout, self._exact = workload.layout, workload.config.train.bitwise
+        self._parameters, self._keeps = parameters, inner is not None
         self._inner = inner = inner or LocalSum(parameters)
         self.begin_step, self.start_exchange, self.sums = inner.begin_step, inner.start_exchange, inner.sums
         self.attach, self.install, self.close = inner.attach, inner.install, inner.close
         self.digest = Digest("")
 
     def backward(self, index: int, loss: Tensor | None, *, last: bool) -> None:
+        if self._layout.shards > 1:
+            with self._layout.showing_gradients(self._look):
+                self._inner.backward(index, loss, last=last)
+            return
         if loss is not None:
             loss.backward()
         # An exact sum takes each micro-batch's gradients away. The others let them add up.
@@ -153,6 +158,7 @@ class _Witness:
             self.digest = Digest(
                 digests.hashed([self.digest, digests.read_all(list(map(digests.checksum, gradients)))])
             )
-        elif gradients:
-            norms, *products = zip(*digests.read_all(list(map(digests.sketch, gradients))), strict=True)
+        elif gradients and self.digest.exact != "overflowed":
+            sketches = [*self.digest.sketches, *digests.read_all(list(map(digests.sketch, gradients)))]
+            norms, *products = zip(*sketches, strict=True)
             self.digest = Digest("finite", [[math.hypot(*norms), *map(sum, products)]])

@@ -41,20 +41,27 @@ class Passes:
         counts = self.batches.counts()
         if counts_itself:
             self.group.start_sum(all_counts := self.group.to_device(counts))
-        for index in self.batches.share:
-            batch, loss = self.batches.get(index, last_use=self.is_last_phase), None
-            if counts[index]:
-                with self._computing("forward", index), self._carrying(index):
-                    loss = self._note(loss_of(batch, plan.source), counts[index])
-            if loss is not None:
-                # Weighted before the backward pass, since a sum over tokens would overflow fp16.
-                weight: Tensor | float = counts[index] / plan.samples
-                if counts_itself:
-                    self._await_counts()
-                    weight = all_counts[index] / all_counts.sum()
-                weight *= self.loss_scale
-                loss = loss * weight if counts_itself or weight != 1 else loss
-            self._backward(index, loss)
+
+        def weighted(index: int, loss: Tensor) -> Tensor:
+            """Before the backward pass, since a sum over tokens would overflow fp16."""
+            weight: Tensor | float = counts[index] / plan.samples
+            if counts_itself:
+                self._await_counts()
+                weight = all_counts[index] / all_counts.sum()
+            weight *= self.loss_scale
+            return loss * weight if counts_itself or weight != 1 else loss
+
+        layout = self.workload.layout
+        waited = layout.waited
+        with layout.together(alike=True):
+            for index in self.batches.share:
+                batch, loss = self.batches.get(index, last_use=self.is_last_phase), None
+                with layout.turn():
+                    if counts[index]:
+                        with self._computing("forward", index), self._carrying(index):
+                            loss = self._note(layout.run(loss_of, batch, plan.source), counts[index])
+                    self._backward(index, None if loss is None else weighted(index, loss))
+        self.result.communication_seconds += layout.waited - waited
 
     def jointly(self, encode: Callable[[Any, str], Any], *, verify: bool) -> None:
         """Encodes, gathers, and replays with the joint loss's gradient, holding one micro-batch's graph."""

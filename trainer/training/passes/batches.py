@@ -62,7 +62,7 @@ class Batches:
     def get(self, index: int, *, last_use: bool) -> Any:
         if self._group.broken.is_set():  # The step cannot count, and the rest of it may take long.
             raise GroupBroken
-        batch = self._load(Feed.take if last_use else lambda feed: feed.copy_of(index - self.share.start))
+        batch = self._load(Feed.take if last_use else lambda feed: feed.copy_of(self.share.index(index)))
         self._status.expect(self.allowance)
         return batch
 

@@ -16,7 +16,7 @@ from trainer.training.workload import Workload
 
 
 def try_out(workload: Workload, loaded: Any, source: str, step: int, phases: Sequence[str | None]) -> None:
-    """Forward and backward, in each phase."""
+    """Forward and backward, in each phase. All workers must be `together` meanwhile."""
     for phase in phases:
         workload.enter(step, phase)
         task = copy.copy(workload.task)
@@ -28,12 +28,12 @@ def forward_and_backward(
     workload: Workload, loaded: Any, source: str, seed: int, loss: Any, encode: Any
 ) -> None:
     batch = workload.runtime.move(copy.deepcopy(loaded))
-    with workload.generators.borrowed(seed), default_group_hidden():
+    with workload.generators.borrowed(seed), default_group_hidden(), workload.layout.turn():
         with workload.runtime.autocast():
             if source in workload.joint_sources:
                 outputs = list(encode(batch, source).values())
             else:
-                returned = loss(batch, source)
+                returned = workload.layout.run(loss, batch, source)
                 outputs = [] if returned is None else [named_terms(returned)["loss"]]
         if ends := [one.sum() for one in outputs if isinstance(one, Tensor) and one.requires_grad]:
             sum(ends[1:], ends[0]).backward()

@@ -39,12 +39,14 @@ def choose_optimizers(workload: Workload) -> list[Choice]:
     task, make_scheduler = workload.task, workload.hooks.make_scheduler
     if is_ours := (made := task.make_optimizer()) is None:
         settings = workload.config.train.optimizer
-        made = build_optimizers(task.model, settings, with_frozen=workload.has_hooks)
+        # Only the trainer's own call of the fused kernel evens out its bits, and a scheduler needs torch's.
+        fused = not (_needs_even_bits(workload) and make_scheduler)
+        made = build_optimizers(task.model, settings, with_frozen=workload.has_hooks, fused=fused)
     choices: list[Choice] = []
     for phase, given in made.items() if isinstance(made, Mapping) else [(None, made)]:
         optimizers = list(given) if isinstance(given, list | tuple) else [given]
         for index, optimizer in enumerate(optimizers):
-            _refuse_unfit(optimizer, workload)
+            _refuse_unfit(optimizer, workload, is_ours=is_ours)
             parts = [
                 *([] if phase is None else [phase]),
                 *([index] if optimizers[1:] and not is_ours else []),
@@ -78,9 +80,10 @@ class Updater:
         rates = (group.get("initial_lr", group.get("lr")) for group in self.optimizer.param_groups)
         self._rates_as_built = [None if rate is None else float(rate) for rate in rates]
         is_untouched = choice.is_ours and not workload.hooks.make_scheduler
-        self._step: Callable[[], object] = (
-            quickest_step(self.optimizer) if is_untouched else lambda: self.optimizer.step()
-        )
+        self._layout = workload.layout
+        self._step: Callable[[], object] = self._own_step
+        if is_untouched:
+            self._step = quickest_step(self.optimizer, even=_needs_even_bits(workload))
         self._plateau_score = None
         if isinstance(self.scheduler, ReduceLROnPlateau):
             self._plateau_score = _plateau_score(self.scheduler, workload)
@@ -94,6 +97,10 @@ class Updater:
                 if "closure" in str(error):
                     raise ConfigError(_NO_CLOSURE.format(type(self.optimizer).__name__)) from error
                 raise
+
+    def _own_step(self) -> None:
+        with self._layout.on_own_rows(f"The optimizer {type(self.optimizer).__name__}"):
+            self.optimizer.step()
 
     def after_step(self) -> None:
         if self.scheduler is not None and not isinstance(self.scheduler, ReduceLROnPlateau):
@@ -133,7 +140,12 @@ class Phase:
         return {parameter for updater in self.updaters for parameter in parameters_in(updater.optimizer)}
 
 
-def _refuse_unfit(optimizer: Any, workload: Workload) -> None:
+def _needs_even_bits(workload: Workload) -> bool:
+    """On a CPU, the fused kernels round the last few numbers of a tensor otherwise than the rest."""
+    return workload.config.train.bitwise and not workload.runtime.on_gpu
+
+
+def _refuse_unfit(optimizer: Any, workload: Workload, *, is_ours: bool) -> None:
     name, schedule = type(optimizer).__name__, workload.config.train.schedule
     if not is_optimizer(optimizer):
         raise ConfigError(
@@ -146,6 +158,12 @@ def _refuse_unfit(optimizer: Any, workload: Workload) -> None:
         raise ConfigError(
             "SparseAdam needs sparse gradients, and gradients are summed across workers as dense ones. "
             "Use Adam, or Adagrad, which also moves only the rows that a step has used."
+        )
+    is_fused = not is_ours and any(group.get("fused") for group in optimizer.param_groups)
+    if is_fused and workload.layout.shards > 1 and _needs_even_bits(workload):
+        raise ConfigError(
+            f"On CPUs the bits of a fused {name} would depend on train.shards, against train.bitwise. Leave "
+            "out fused=True, or use train.optimizer."
         )
     is_flat = schedule.name == "constant" and not (schedule.warmup and schedule.warmup.amount)
     if not is_flat and any(group.get("lr") is None for group in optimizer.param_groups):

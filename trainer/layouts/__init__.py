@@ -1,0 +1,1 @@
+"""How the state is spread over workers: whole on each, or in shards."""

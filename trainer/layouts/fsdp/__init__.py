@@ -1,0 +1,1 @@
+"""torch's FSDP2, with its collectives carried by groups that can be walked away from."""

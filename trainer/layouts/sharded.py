@@ -1,0 +1,185 @@
+"""`train.shards`: a worker holds some rows of each parameter, and of its gradient, moments and average.
+
+The task's own parameter objects shrink to those rows. So outside a pass, the optimizer, the saver and a
+hand-over all see an ordinary model, only a smaller one. Every shard has the same shapes, padded with zeros.
+"""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from trainer import torch_private
+from trainer.checkpoint.weights import plain_name
+from trainer.config import Config
+from trainer.devices.runtime import named_modules_of
+from trainer.distributed.gradients import GradientSum
+from trainer.distributed.group import Group
+from trainer.errors import ConfigError
+from trainer.inspection.objects import is_metric, reachable
+from trainer.layouts.blocks import find_blocks
+from trainer.layouts.elementwise import Rows
+from trainer.layouts.fsdp.engine import Engine
+from trainer.layouts.fsdp.gradients import ShardedSum
+from trainer.layouts.initial import InitialWeights
+from trainer.layouts.layout import Layout, Section
+from trainer.layouts.norms import squares
+from trainer.run.identity import refuse_changes
+from trainer.task import Task
+from trainer.tensors.codec import leaves
+from trainer.tensors.digests import is_dense
+from trainer.tensors.shards import rows_of
+from trainer.tensors.stored import Stored
+
+T = TypeVar("T")
+_WEIGHT = re.compile(r"(?:model|averaged)/(?P<name>[^/]+)|attributes/(?P<attribute>[^/]+)/(?P<inner>[^/]+)")
+_MOMENT = re.compile(r"(?:.*/)?optimizer/(?P<name>[^/]+)/.*")
+
+
+class Sharded(Layout):
+    def __init__(self, task: Task, config: Config, device: torch.device) -> None:
+        self._train, self._device, self.shards = config.train, device, config.train.shards
+        self._modules = _modules_to_shard(task)
+        self.blocks = find_blocks(self._modules, config.train.blocks)
+        self._initial: InitialWeights | None = InitialWeights(task, config.train)
+        everything = list(nn.ModuleList(self._modules.values()).parameters())
+        self._shapes: dict[Tensor, torch.Size] = {one: one.shape for one in everything if _can_be_cut(one)}
+        self._built: dict[Tensor, Tensor] = {one: one.detach() for one in self._shapes}
+        for one in everything:
+            if one in self._shapes:
+                torch_private.set_data(one, torch.zeros(self._own_shape(one), dtype=one.dtype))
+            elif one.is_meta:
+                torch_private.set_data(one, torch.zeros(one.shape, dtype=one.dtype))
+        self._named = {
+            f"{attribute}.{plain_name(name)}": one
+            for attribute, module in self._modules.items()
+            for name, one in (*module.state_dict(keep_vars=True).items(), *module.named_parameters())
+            if isinstance(one, Tensor) and one in self._shapes
+        }
+        self._shard, self._rows = 0, Rows()
+
+    @property
+    def waited(self) -> float:  # type: ignore[override]
+        return self._engine.replica.waited
+
+    def on_device(self) -> None:
+        options = {"shards": self.shards, "device": self._device, "casts": not self._train.compile}
+        self._engine = Engine(self._modules.values(), self.blocks, self._shapes, **options)  # type: ignore[arg-type]
+
+    def attach(self, group: Group, while_waiting: Callable[[], Section]) -> None:
+        self._shard = group.shard
+        self._engine.replica.attach(group, while_waiting)
+
+    def as_built(self, tensor: Tensor) -> Tensor:
+        return self._built.get(tensor, tensor)
+
+    def start(self, *, as_built: bool) -> None:
+        built, initial, self._built, self._initial = self._built, self._initial, {}, None
+        if as_built:
+            assert initial
+            while built:
+                if not (pair := built.popitem())[1].is_meta:
+                    self._keep(*pair)
+            initial.deliver(self._keep)
+
+    def together(self, *, alike: bool = False) -> Section:
+        return self._engine.together(alike=alike)
+
+    def turn(self) -> Section:
+        return self._engine.turn()
+
+    def run(self, method: Callable[..., T], *arguments: Any) -> T:
+        return self._engine.run(lambda: method(*arguments))
+
+    def on_own_rows(self, what: str, *, reads: bool = True) -> Section:
+        return self._rows.guarded({one: shape[0] for one, shape in self._shapes.items()}, what, reads=reads)
+
+    @contextlib.contextmanager
+    def showing_gradients(self, look: Callable[[Sequence[Tensor]], None]) -> Iterator[None]:
+        self._engine.look = look
+        try:
+            yield
+        finally:
+            self._engine.look = None
+
+    def gradient_sum(self, parameters: Sequence[Tensor], group: Group, *, shared: bool) -> GradientSum:
+        return ShardedSum(self._engine, parameters, group, bitwise=self._train.bitwise)
+
+    def norms(self, gradients: GradientSum) -> Callable[[], list[Tensor]]:
+        replica = self._engine.replica.group
+        replica.start_sum(total := squares(gradients.sums(), self._device, exact=self._needs_exact_norm))
+        replica.seal()
+        return lambda: [total.sqrt()]
+
+    def rows_in(self, saved: Mapping[str, Any]) -> dict[str, int]:
+        tensors = {path: one for path, one in leaves(saved, "/") if is_dense(one) and one.numel()}
+        lengths = {
+            one.data_ptr(): self._shapes[owner][0]
+            for path, one in tensors.items()
+            if (owner := self._owner_of(path)) is not None and one.shape == owner.shape
+        }
+        for path in (path for path, one in tensors.items() if one.data_ptr() not in lengths):
+            if self._rows.whole_length(tensors[path]):
+                raise ConfigError(
+                    f"The state has a copy of sharded weights at {path}, where a checkpoint cannot tell whose "
+                    "they are. Keep such a copy in a module of its own, or per parameter in an optimizer's state."
+                )
+        return {path: lengths[one.data_ptr()] for path, one in tensors.items() if one.data_ptr() in lengths}
+
+    def rows_to_keep(self, paths: Sequence[str], shape: torch.Size) -> range | None:
+        for path in paths:
+            if (owner := self._owner_of(path)) is None:
+                continue
+            if _WEIGHT.fullmatch(path):
+                refuse_changes(*({f"the shape of {path}": list(one)} for one in (shape, self._shapes[owner])))
+            if shape == self._shapes[owner]:
+                return rows_of(shape[0], self._shard, self.shards)
+        return None
+
+    def gathered_bytes(self) -> int:
+        # Weights and gradients, each also in its collective's buffer. A backward pass fetches a block ahead.
+        rest, *blocks = (
+            self.shards * sum(one.nbytes for one in unit.parameters) for unit in self._engine.units
+        )
+        return max(4 * rest, 2 * rest + 4 * max(blocks, default=0))
+
+    def _own_shape(self, parameter: Tensor) -> list[int]:
+        rows, *rest = self._shapes[parameter]
+        return [len(rows_of(rows, 0, self.shards)), *rest]
+
+    def _owner_of(self, path: str) -> Tensor | None:
+        if not (match := _WEIGHT.fullmatch(path) or _MOMENT.fullmatch(path)):
+            return None
+        if not match["name"]:
+            return self._named.get(f"{match['attribute']}.{plain_name(match['inner'])}")
+        # An optimizer that is an attribute of the task has the module's name in its own.
+        return self._named.get(f"model.{plain_name(match['name'])}", self._named.get(match["name"]))
+
+    def _keep(self, parameter: Tensor, whole: Tensor | Stored) -> None:
+        if parameter not in self._shapes:
+            parameter.detach().copy_(whole[...])
+            return
+        rows = rows_of(whole.shape[0], self._shard, self.shards)
+        own = whole[rows.start : rows.stop]
+        parameter.detach()[: len(own)] = own
+
+
+def _modules_to_shard(task: Task) -> dict[str, nn.Module]:
+    """Those beside the model too, so that a teacher's rows line up with it. But none that the data runs."""
+    of_data = {
+        id(one)
+        for one in reachable([getattr(task, "train_data", None), task.val_data], lambda one: one is not task)
+    }
+    return {
+        name: module
+        for name, module in named_modules_of(task).items()
+        if name == "model" or not (id(module) in of_data or any(map(is_metric, module.modules())))
+    }
+
+
+def _can_be_cut(parameter: Tensor) -> bool:
+    is_plain = type(parameter) is nn.Parameter and parameter.layout == torch.strided
+    return is_plain and bool(parameter.ndim and parameter.numel()) and not parameter.is_inference()
