@@ -1,5 +1,6 @@
 """What must hold under any schedule. It is judged by the stores, and by each worker's weights."""
 
+import collections
 import hashlib
 import json
 
@@ -9,6 +10,7 @@ from components.rendezvous.messages import Roster
 from tests.simulation.task import STEPS, weights_by_step
 from trainer.run.catalog import CheckpointId
 from trainer.tensors import shards
+from trainer.tensors.rooms import Room
 
 ONE_GROUP = "at most one group commits"
 NEWEST_WINS = "the newest state wins"
@@ -26,8 +28,8 @@ def require(holds, rule, detail):
 
 
 class Checks:
-    def __init__(self, objects, workers):
-        self._objects, self._workers = objects, workers
+    def __init__(self, objects, workers, config):
+        self._objects, self._workers, self._config = objects, workers, config
         self._places = {}
         """The worker of each generation and rank."""
         self._at_roster = {}
@@ -39,8 +41,9 @@ class Checks:
         """Checkpoints that landed after a later generation was claimed, which need not know of them."""
 
     def roster(self, value):
-        workers = [self._workers[member.id] for member in Roster.model_validate_json(value).members]
-        known = max(worker.step for worker in workers), self._present() - self._stale
+        roster = Roster.model_validate_json(value)
+        workers = [self._workers[member.id] for member in (*roster.members, *roster.spares)]
+        known = self._furthest_whole(workers), self._present() - self._stale
         self._at_roster |= dict.fromkeys(workers, known)
 
     def joined(self, worker, group, step):
@@ -53,7 +56,8 @@ class Checks:
         self.stepped(worker, step)
 
     def stepped(self, worker, step):
-        same = worker.weights() == weights_by_step()[step]
+        rows = shards.rows_of(2, worker.group[1], self._config.train.shards)
+        same = worker.weights() == [*weights_by_step()[step], 0][rows.start : rows.stop]
         require(same, NEWEST_WINS, f"{worker.member_id} does not have the weights of step {step}")
 
     def written(self, key):
@@ -97,17 +101,29 @@ class Checks:
         require(
             STEPS in {found.step for found in self._present()}, NOTHING_LOST, "the last step is not saved"
         )
+        if self._config.train.shards > 1 and self._config.checkpoint.permanent_every:
+            saved = {found.step for found in self._present()}
+            require(saved >= {3, 6}, NOTHING_LOST, f"of the permanent steps, only {saved} are saved")
         rows = map(json.loads, self._objects["history.jsonl"].splitlines())
         steps = [row["step"] for row in rows if row["kind"] == "train"]
         require(steps == [*range(1, STEPS + 1)], NOTHING_LOST, f"the history has steps {steps}")
+
+    def _furthest_whole(self, workers):
+        """If all shards of some group are still there, no step that one of their holders did may be lost."""
+        groups = collections.defaultdict(list)
+        for worker in (one for one in workers if one.group and one.status.has_state):
+            groups[worker.group[0]].append(worker)
+        whole = [one for one in groups.values() if len({w.group[1] for w in one}) == self._config.train.shards]
+        return max((worker.step for one in whole for worker in one), default=0)
 
     def _present(self):
         return {found for found in self._manifests if found.manifest_key in self._objects}
 
     def _require_untorn(self, found):
         if found in self._manifests:
-            keys = (found.key_of(stored["name"]) for stored in self._manifests[found]["objects"])
-            saved = shards.join(
+            names = (stored["name"] for stored in self._manifests[found]["objects"])
+            keys = map(found.key_of, sorted(names, key=lambda name: not name.startswith("shard-00000")))
+            saved = Room().join(
                 torch.frombuffer(bytearray(self._objects[key]), dtype=torch.uint8) for key in keys
             )
             weights = [tensor.tolist() for tensor in saved["model"].values()]

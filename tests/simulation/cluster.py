@@ -20,6 +20,8 @@ from tests.simulation.storage import Bucket, SimulatedStorage
 from tests.simulation.task import BATCH, STEPS, Drift
 from tests.support.runs import merged
 from trainer.config import Config
+from trainer.layouts.commits import Commits
+from trainer.layouts.fsdp.gradients import ShardedSum
 from trainer.process.status import Stop, WorkerStatus
 from trainer.run.folder import RunFolder, Submission
 from trainer.run.records import Submitted
@@ -39,7 +41,7 @@ class WorkerProcess(Process):
         super().__init__(node.clock_offset)
         self.node, self.local_rank, self._cluster = node, local_rank, node.cluster
         self.member_id = f"{node.record.id}-{local_rank}-{len(self._cluster.workers)}"
-        self.status, self.task, self.step = WorkerStatus(), Drift(), 0
+        self.status, self.task, self.step, self.group = WorkerStatus(), Drift(), 0, None
         self.frozen = node.silent
         self._cluster.workers[self.member_id] = self
         self._cluster.kernel.spawn(self, self._run)
@@ -51,6 +53,7 @@ class WorkerProcess(Process):
         self._cluster.log(
             f"{self.member_id} is rank {group.rank}/{group.size} of {group.generation} at {step}"
         )
+        self.group = (group.generation, group.shard)
         self._cluster.checks.joined(self, group, step)
         self.step = step
 
@@ -132,13 +135,14 @@ class Node:
 
 
 class Cluster:
-    def __init__(self, seed, script=None, *, as_if_large=None, **changes):
+    def __init__(self, seed, script=None, *, as_if_large=None, sharded=False, **changes):
         """A `script` is called with the cluster in place of the random faults. `changes` alter the spec."""
         self.seed, self.kernel, self._script = seed, Kernel(seed), script
         self.as_if_large = seed % 2 and not script if as_if_large is None else as_if_large
-        self.config = Config.model_validate(
-            merged(_choose_spec(self.kernel.random, large=seed % LARGE_EVERY == 0), changes)
-        )
+        spec = _choose_spec(self.kernel.random, large=seed % LARGE_EVERY == 0 and not sharded)
+        spec = merged(spec, _choose_shards(self.kernel.random)) if sharded else spec
+        self.config = Config.model_validate(merged(spec, changes))
+        self.shards = self.config.train.shards
         self.record = Submitted(number=1, scheduler="simulation", spec={}, workdir="/")
         spares = self.kernel.random.random() < 0.2 and not script
         self.names = [f"n{index}" for index in range(self.config.resources.nodes.max + spares)]
@@ -146,7 +150,7 @@ class Cluster:
         self.bucket = Bucket(self.kernel, self._notice, metered=self.kernel.random.random() < 0.5)
         self.bucket.objects["submissions/000001/submission.json"] = self.record.encode()
         self.workers, self.trace, self.seen = {}, [], collections.Counter()
-        self.checks, self.faults = Checks(self.bucket.objects, self.workers), Faults(self)
+        self.checks, self.faults = Checks(self.bucket.objects, self.workers, self.config), Faults(self)
         self._outside, self._disturbed = Process(), False
 
     def run(self):
@@ -155,6 +159,7 @@ class Cluster:
             self.kernel.installed(),
             mock.patch.object(training, "build_task", lambda _: self.kernel.process.task),
             contextlib.redirect_stdout(self),
+            self._shards_simulated() if self.shards > 1 else contextlib.nullcontext(),
             _taken_for_large() if self.as_if_large else contextlib.nullcontext(),
         ):
             for name in self.names:
@@ -192,6 +197,31 @@ class Cluster:
     def flush(self):
         pass
 
+    @contextlib.contextmanager
+    def _shards_simulated(self):
+        """Autograd is not reentrant on one real thread. So gradients are sent once the backward pass is over."""
+
+        def backward(gradients, *arguments, real=ShardedSum.backward, **options):
+            replica, held = gradients._engine.replica, []
+            with mock.patch.object(replica, "send_gradients", lambda *one: held.append(one)):
+                real(gradients, *arguments, **options)
+            for one in held:
+                replica.send_gradients(*one)
+
+        def commit(commits, group, change, real=Commits.commit):
+            def noticed():
+                self._notice(moment)
+                change.apply()
+
+            moment = "commit"
+            try:
+                real(commits, group, change._replace(apply=noticed))
+            finally:
+                moment = "roll forward"
+
+        with mock.patch.object(ShardedSum, "backward", backward), mock.patch.object(Commits, "commit", commit):
+            yield
+
     def _disturb(self):
         self._script(self) if self._script else self.faults.run()
         self._disturbed = True
@@ -203,7 +233,7 @@ class Cluster:
             getattr(self.checks, moment)(detail)
         if moment == "written" and (found := _MOMENTS.search(detail)):
             moment = found[0].replace("generations", "claim")
-        if moment in ("claim", "manifest", "verdict", "deleted"):
+        if moment in ("claim", "manifest", "verdict", "deleted", "roll forward"):
             self.log(f"{self.kernel.process.member_id} {moment}: {detail!s:.100}")
         self.seen[moment] += 1
         self.faults.at(moment)
@@ -244,3 +274,9 @@ def _choose_spec(random, *, large):
         "recovery": {"heartbeat_timeout": "1s", "join_window": "1s"},
         "logging": {"every": "1 step"},
     }
+
+
+def _choose_shards(random):
+    """With and without a second replica or a spare."""
+    shards, nodes, workers = random.choice([(2, 2, 1), (2, 3, 1), (2, 4, 1), (2, 4, 1), (2, 5, 1), (2, 2, 2), (3, 3, 2)])
+    return {"resources": {"nodes": f"{random.choice((1, 1, 2))}-{nodes}", "workers": workers}, "train": {"shards": shards}}

@@ -16,14 +16,14 @@ class Faults:
     def __init__(self, cluster):
         self._cluster, self._kernel, self._random = cluster, cluster.kernel, cluster.kernel.random
         self._armed, self._sprung = None, Signal(self._kernel)
-        self.fired = []
+        self.fired, self._moments = [], MOMENTS + ("commit",) * 4 * (cluster.shards > 1)
 
     def run(self):
         """The first comes during the first second of training, or even before it."""
         self._kernel.sleep(self._random.uniform(0.3, 1.5))
         for _ in range(self._random.randint(1, 5)):
             kind = self._random.choice(self.KINDS)
-            self._armed = (self._random.choice(MOMENTS), kind)
+            self._armed = (self._random.choice(self._moments), kind)
             patience = self._random.choice((0, 1, 3)) if self.fired else 0.5
             if not self._kernel.wait_until(lambda: not self._armed, self._sprung, timeout=patience):
                 self._fire(self._random.choice(self._cluster.living_workers() or [None]))
@@ -31,7 +31,9 @@ class Faults:
 
     def at(self, moment):
         if self._armed and self._armed[0] == moment:
-            self._fire(self._kernel.process)
+            # One that is past the commit has its result. It takes the loss of another to keep it from the rest.
+            victims = self._cluster.living_workers() if moment == "commit" else None
+            self._fire(self._random.choice(victims) if victims else self._kernel.process)
             self._sprung.fire()
             self._kernel.sleep(0)  # If it is dead or frozen now, it stops right here.
 

@@ -82,7 +82,7 @@ class Transport:
         store.set(f"address of {rank}", address)
         store.wait([neighbour := f"address of {(rank + 1) % size}"], connect_timeout)
         assert store.get(neighbour).decode() in {node.name for node in self._network.nodes.values()}
-        ring = server.ring = server.ring or Ring(self._network, size)
+        ring = server.rings.setdefault(store._prefix, Ring(self._network, size))
         ring.members[rank] = self._process
         backend = Gloo(ring, rank)
         backend.allreduce([torch.zeros(1)]).wait(connect_timeout)
@@ -94,7 +94,7 @@ class Transport:
 
 class Server:
     def __init__(self, network, host):
-        self.host, self.values, self.closed, self.ring = host, {}, False, None
+        self.host, self.values, self.closed, self.rings = host, {}, False, {}
         self.written = Signal(network.kernel)
 
     @property

@@ -34,7 +34,10 @@ _REMEDIES = {
     "Default process group has not been initialized": NO_COLLECTIVES,
     "got mixed torch.Tensor and DTensor": _OUTSIDE_ITS_BLOCK,
     "No backend type associated with device type": _OUTSIDE_ITS_BLOCK,
-    "FSDP does not support deepcopy": "Under train.shards, copy the model in __init__, and not during the run.",
+    **dict.fromkeys(
+        ("FSDP does not support deepcopy", "c10d.ProcessGroup' object"),
+        "Under train.shards, copy the model and its weights in __init__, and not during the run.",
+    ),
     **dict.fromkeys(_OUT_OF_SHARED_MEMORY, _MORE_SHARED_MEMORY),
 }
 _OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|MemoryError|can't allocate memory|std::bad_alloc")

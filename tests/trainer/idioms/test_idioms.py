@@ -28,6 +28,17 @@ from trainer.storage import open_storage
 from trainer.training.step import Stepper
 
 KILLED_IN = 7
+REFUSED_ON_SHARDS = {
+    **{name: "joint_loss()" for name in IDIOMS if name.startswith("JointLoss")},
+    **dict.fromkeys(("SecondOptimizer", "OwnObjectWithState"), "after_step() uses"),
+    **dict.fromkeys(("AverageSwappedInForEachBatch", "EmaThatStartsLate"), "copy the model"),
+    **dict.fromkeys(("torch-Adafactor", "no-rate"), "Adafactor"),
+    "torch-Rprop": "Rprop",
+    "schedule-free-wrapper": "ScheduleFreeWrapper",
+    "TwoOptimizersInAList": "Muon",
+    "spec-muon": "by the spec",
+    "lookahead": "make_optimizer() reads the weights",
+}
 
 
 @pytest.fixture(scope="session")
@@ -144,5 +155,5 @@ def check_sharded(name, folder):
 @pytest.mark.parametrize("name", IDIOMS)
 def test_on_shards_an_idiom_gives_the_plain_loops_result_or_is_refused_by_name(name, parent, tmp_path):
     refusal = parent.submit(check_sharded, name, tmp_path).result()
-    print("REFUSED", name, refusal)
-    assert refusal is None
+    words = REFUSED_ON_SHARDS.get(name)
+    assert words in refusal and "train.shards" in refusal if words else refusal is None
