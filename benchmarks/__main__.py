@@ -18,6 +18,7 @@ NAMES = (
     "metrics_cost",
     "checkpoints",
     "large",
+    "sharding",
     "streaming",
 )
 

@@ -143,6 +143,8 @@ class Ours(Cluster):
 class Torchrun(Cluster):
     """Node 0 hosts the rendezvous, and is never hit: the job would die."""
 
+    job = "torchrun"
+
     def node_command(self, index):
         self.environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
         tuning = ",last_call_timeout=1,keep_alive_interval=1" if self.tuned else ""
@@ -154,7 +156,7 @@ class Torchrun(Cluster):
                 "--local-addr=127.0.0.1",
             ),
             *("--rdzv-backend=c10d", "--rdzv-id=bench", f"--rdzv-endpoint=127.0.0.1:{self.port}"),
-            *(f"--rdzv-conf=is_host={int(index == 0)}{tuning}", *PEER_JOB[1:], "torchrun"),
+            *(f"--rdzv-conf=is_host={int(index == 0)}{tuning}", *PEER_JOB[1:], self.job),
         )
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from benchmarks.workloads import PACED_SAVE_EVERY, note_step, paced_loss, paced_model
+from benchmarks.workloads import PACED_SAVE_EVERY, fully_sharded, note_step, paced_loss, paced_model
 
 FOREVER = 10**6
 
@@ -47,6 +47,35 @@ def restarting_loop():
 def torchrun():
     dist.init_process_group("gloo")
     restarting_loop()
+
+
+def fsdp():
+    """The same on stock FSDP2, with its distributed checkpoints."""
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    model = fully_sharded(paced_model(), lambda model: model[::2])
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    newest = Path(os.environ["STEP_LOG"]).with_suffix(".newest")
+
+    def state():
+        return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+
+    if done := int(newest.read_text()) if newest.exists() else 0:
+        dcp.load(saved := state(), checkpoint_id=newest.with_suffix(f".{done}"))
+        set_state_dict(model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"])
+    for step in range(done + 1, FOREVER):
+        paced_loss(model).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        note_step(step)
+        if step % PACED_SAVE_EVERY == 0:
+            dcp.save(state(), checkpoint_id=newest.with_suffix(f".{step}"))
+            if dist.get_rank() == 0:
+                newest.with_suffix(".new").write_text(str(step))
+                newest.with_suffix(".new").replace(newest)
 
 
 def ray(address, fewest, most, monitor_seconds):
@@ -102,4 +131,4 @@ def lighthouse(address, fewest, *tuning):
 
 
 if __name__ == "__main__":
-    {job.__name__: job for job in (torchrun, ray, torchft, lighthouse)}[sys.argv[1]](*sys.argv[2:])
+    {job.__name__: job for job in (torchrun, fsdp, ray, torchft, lighthouse)}[sys.argv[1]](*sys.argv[2:])

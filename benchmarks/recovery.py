@@ -17,12 +17,12 @@ def longest_gap(cluster, since):
     return max(pairs, key=lambda pair: pair[1][0] - pair[0][0])
 
 
-def lose_node(cluster, index, number=signal.SIGKILL, settled_after=10):
+def lose_node(cluster, index, number=signal.SIGKILL, settled_after=10, workers_lost=1):
     """Seconds until the next step, and completed steps lost."""
     cluster.wait_for_size(cluster.nodes, settled_after)
     struck = time.time()
     cluster.hit(index, number)
-    cluster.wait_for_size(cluster.nodes - 1, steps=3)
+    cluster.wait_for_size(cluster.nodes - workers_lost, steps=3)
     # The first step of the smaller group, unless the victim died between its step and its note of it.
     steps = cluster.steps()
     smaller = next(i for i, (when, _, size) in enumerate(steps) if when > struck and size < cluster.nodes)

@@ -16,8 +16,7 @@ from trainer.config.model import Checkpoint
 from trainer.devices.check import check_health
 from trainer.loop.balancer import SECONDS_PER_REVIEW, STEPS_PER_REVIEW, Balancer
 from trainer.loop.sync import Synchronizer
-from trainer.loop.trainer import FIRST_CHECKS
-from trainer.training.step import Stepper
+from trainer.loop.trainer import FIRST_CHECKS, Trainer
 
 HOUR = 3600
 
@@ -43,7 +42,7 @@ def measure(storage, model, steps):
     NodeCheck.__init__ = timed(NodeCheck.__init__, start)
     Synchronizer.verified_state = timed(Synchronizer.verified_state, replicas)
     Balancer.review = timed(Balancer.review, reviews)
-    Stepper.step = timed(Stepper.step, step_times)
+    Trainer._step = timed(Trainer._step, step_times)
     torch.manual_seed(0)
     Timed(model(), tiny_data(4096)).train(storage, duration=f"{steps} steps", batch_size=32, bitwise=True)
     return sum(start), replicas, reviews, statistics.median(step_times)

@@ -44,6 +44,22 @@ def large_model(layers=LARGE_LAYERS):
     return nn.Sequential(*(one for _ in range(layers) for one in (nn.Linear(LARGE_WIDTH, LARGE_WIDTH), norm)))
 
 
+def transformer():
+    """Eight layers of width 512, with 25M parameters."""
+    layers = (nn.TransformerEncoderLayer(512, 8, 2048, batch_first=True, norm_first=True) for _ in range(8))
+    return nn.Sequential(*layers)
+
+
+def fully_sharded(model, blocks_of):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh("cpu", (torch.distributed.get_world_size(),))
+    for part in (*blocks_of(model), model):
+        fully_shard(part, mesh=mesh)
+    return model
+
+
 def paced_model():
     if layers := int(os.environ["PACED_LAYERS"]):
         return large_model(layers)

@@ -124,6 +124,11 @@ def unhook_loading(unit: Any) -> None:
         one._post_load_hook_handle.remove()
 
 
+def start_fsdp(root: Any) -> None:
+    """What it would do in its first forward pass."""
+    root._get_fsdp_state()._lazy_init()
+
+
 def _managed_by(unit: Any) -> list[Any]:
     return [one for group in unit._get_fsdp_state()._fsdp_param_groups for one in group.fsdp_params]
 
@@ -135,6 +140,12 @@ def hide_fsdp(module: nn.Module) -> None:
 
 def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
+
+
+def has_views(tensor: Tensor) -> bool:
+    """Beside the tensor itself, the storage's Python object counts."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2 or tensor._use_count() > 1
 
 
 def gradient_hooks(parameter: Tensor) -> list[Callable[[Tensor], Tensor | None]]:

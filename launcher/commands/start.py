@@ -25,6 +25,7 @@ from trainer.config.reading.composing import Tree, compose
 from trainer.config.reading.reader import read_tree
 from trainer.config.values import is_url
 from trainer.errors import ConfigError
+from trainer.run.admission import check_shards
 from trainer.run.folder import Submission
 
 spec_argument = click.argument("spec_path", metavar="SPEC", type=click.Path(path_type=Path))
@@ -58,6 +59,8 @@ def validate_command(spec_path: Path, overrides: tuple[str, ...], printing: bool
     else:
         trials = [read_tree(Spec, tree)]
         found = f"Its run is {trials[0].run_url}"
+    for warning in dict.fromkeys(filter(None, (check_shards(spec.config()) for spec in trials))):
+        print(warning, file=sys.stderr)
     if printing:
         print(
             yaml.safe_dump_all((spec.as_given() for spec in trials), sort_keys=False, allow_unicode=True),

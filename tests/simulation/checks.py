@@ -60,6 +60,14 @@ class Checks:
         same = worker.weights() == [*weights_by_step()[step], 0][rows.start : rows.stop]
         require(same, NEWEST_WINS, f"{worker.member_id} does not have the weights of step {step}")
 
+    def gave_up(self, worker):
+        """It has thrown its shard away, to start again from a checkpoint."""
+        saved = max((found.step for found in self._present()), default=0)
+        is_in_vain = saved < worker.step <= self._at_roster[worker][0]
+        require(
+            not is_in_vain, NEWEST_WINS, f"{worker.member_id} gives up step {worker.step} of a whole state"
+        )
+
     def written(self, key):
         if key.startswith("generations/"):
             self._latest_generation = max(self._latest_generation, int(key[12:20]))
@@ -113,7 +121,9 @@ class Checks:
         groups = collections.defaultdict(list)
         for worker in (one for one in workers if one.group and one.status.has_state):
             groups[worker.group[0]].append(worker)
-        whole = [one for one in groups.values() if len({w.group[1] for w in one}) == self._config.train.shards]
+        whole = [
+            one for one in groups.values() if len({w.group[1] for w in one}) == self._config.train.shards
+        ]
         return max((worker.step for one in whole for worker in one), default=0)
 
     def _present(self):

@@ -82,6 +82,8 @@ class WorkerProcess(Process):
         publisher = Publisher(run.storage)
         self.program = training.Worker(submission, assignment, self.status, publisher, self, transport)
         code = self.program.run()
+        if code == exit_codes.LEFT and not self.status.stop and cluster.shards > 1:
+            cluster.checks.gave_up(self)
         publisher.close(patience=2.0)
         self.end(code)
 
@@ -199,7 +201,7 @@ class Cluster:
 
     @contextlib.contextmanager
     def _shards_simulated(self):
-        """Autograd is not reentrant on one real thread. So gradients are sent once the backward pass is over."""
+        """Backward passes cannot interleave on one real thread. So gradients are sent after each."""
 
         def backward(gradients, *arguments, real=ShardedSum.backward, **options):
             replica, held = gradients._engine.replica, []
@@ -219,7 +221,10 @@ class Cluster:
             finally:
                 moment = "roll forward"
 
-        with mock.patch.object(ShardedSum, "backward", backward), mock.patch.object(Commits, "commit", commit):
+        with (
+            mock.patch.object(ShardedSum, "backward", backward),
+            mock.patch.object(Commits, "commit", commit),
+        ):
             yield
 
     def _disturb(self):
@@ -278,5 +283,10 @@ def _choose_spec(random, *, large):
 
 def _choose_shards(random):
     """With and without a second replica or a spare."""
-    shards, nodes, workers = random.choice([(2, 2, 1), (2, 3, 1), (2, 4, 1), (2, 4, 1), (2, 5, 1), (2, 2, 2), (3, 3, 2)])
-    return {"resources": {"nodes": f"{random.choice((1, 1, 2))}-{nodes}", "workers": workers}, "train": {"shards": shards}}
+    shards, nodes, workers = random.choice(
+        [(2, 2, 1), (2, 3, 1), (2, 4, 1), (2, 4, 1), (2, 5, 1), (2, 2, 2), (3, 3, 2)]
+    )
+    return {
+        "resources": {"nodes": f"{random.choice((1, 1, 2))}-{nodes}", "workers": workers},
+        "train": {"shards": shards},
+    }

@@ -31,7 +31,7 @@ class Faults:
 
     def at(self, moment):
         if self._armed and self._armed[0] == moment:
-            # One that is past the commit has its result. It takes the loss of another to keep it from the rest.
+            # This one has the commit's result. It takes the loss of another to keep that from the rest.
             victims = self._cluster.living_workers() if moment == "commit" else None
             self._fire(self._random.choice(victims) if victims else self._kernel.process)
             self._sprung.fire()

@@ -1,4 +1,4 @@
-"""The parts of a model whose weights are gathered one part at a time. The rest is gathered for a whole pass."""
+"""The parts of a model that are gathered one at a time. The rest is gathered for a whole pass."""
 
 import collections
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence

@@ -1,8 +1,8 @@
 """A sharded state changes on all of its workers or on none.
 
-A worker that is left behind cannot copy a peer's state, since that peer may hold another shard. So each first
-gets all that it needs to make the change alone, and only then joins one last sum. If that sum returns anywhere,
-everyone is ready. Those for whom it does not return keep the change, until their next group settles it.
+A worker that is left behind cannot copy a peer's state, since that peer may hold another shard. So each
+first gets all that it needs to make the change alone, and only then joins one last sum. If that returns
+anywhere, everyone is ready. Those for whom it does not return keep the change until their next group.
 """
 
 from collections.abc import Callable
@@ -67,7 +67,7 @@ class Commits:
             pending[1].discard()
         lacking = None
         if furthest := max((one.states[0] for one in everyone if one), default=None):
-            absent = sorted(set(range(group.shards)) - holders_of(seated)[furthest])
+            absent = sorted(set(range(group.shards)) - holders_of(everyone)[furthest])
             lacking = (furthest[0], absent) if absent else None
         return Settled(newest, bool(holding and newest in holding.states), lacking)
 

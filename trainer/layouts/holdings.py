@@ -1,4 +1,4 @@
-"""Which shard of which state each worker has, and so from which state a group can go on. It needs no torch."""
+"""Which shard of which state each worker has, and so where a group can go on from. It needs no torch."""
 
 import collections
 from collections.abc import Iterable

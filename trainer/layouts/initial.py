@@ -1,6 +1,6 @@
 """The first values of tensors that a task has built on the meta device.
 
-One layer is whole at a time, and its seed comes from its name. So the values do not depend on who keeps which.
+One layer is whole at a time, and its seed comes from its name. So no value depends on who keeps it.
 """
 
 import contextlib

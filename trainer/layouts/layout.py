@@ -1,4 +1,4 @@
-"""All that the rest of the trainer asks about where the weights are. This class has them whole on each worker."""
+"""All that the trainer asks about where the weights are. This class has them whole on each worker."""
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
@@ -44,7 +44,7 @@ class Layout:
         """The worker is about to get its first state: the task's own, or else another."""
 
     def together(self, *, alike: bool = False) -> Section:
-        """Around turns. All workers enter it, however many they take. If `alike`, those use the same blocks."""
+        """Around turns. All workers enter it, even with none. If `alike`, all must use the same blocks."""
         return _NOTHING
 
     def turn(self) -> Section:

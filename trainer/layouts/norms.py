@@ -22,7 +22,7 @@ def norms_of(gradients: Sequence[Tensor], *, exact: bool = False) -> list[Tensor
 def squares(gradients: Sequence[Tensor], device: torch.device, *, exact: bool) -> Tensor:
     """They add up over shards. If `exact`, not one bit of that sum depends on where the rows were cut.
 
-    Each row's square is then rounded, and added only to others of its magnitude, which needs no more rounding.
+    Each row's square is then rounded, and added only to others of its magnitude, which is exact.
     """
     bins = torch.zeros(_BINS if exact else 1, dtype=torch.float64, device=device)
     if not gradients:

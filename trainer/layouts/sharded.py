@@ -59,7 +59,9 @@ class Sharded(Layout):
             for name, one in (*module.state_dict(keep_vars=True).items(), *module.named_parameters())
             if isinstance(one, Tensor) and one in self._shapes
         }
-        self._shard, self._rows = 0, Rows()
+        self._task, self._shard, self._rows = task, 0, Rows()
+        self._of_task: dict[str, Tensor] = {}
+        """The parameters that the task's own `state_dict` returns, by their paths in the state."""
 
     @property
     def waited(self) -> float:  # type: ignore[override]
@@ -70,7 +72,11 @@ class Sharded(Layout):
         self._engine = Engine(self._modules.values(), self.blocks, self._shapes, **options)  # type: ignore[arg-type]
 
     def attach(self, group: Group, while_waiting: Callable[[], Section]) -> None:
-        self._shard = group.shard
+        self._shard, by_address = group.shard, {one.data_ptr(): one for one in self._shapes}
+        own = {path: one for path, one in leaves(self._task.state_dict(), "/", "task") if is_dense(one)}
+        self._of_task = {
+            path: by_address[at] for path, one in own.items() if (at := one.data_ptr()) in by_address
+        }
         self._engine.replica.attach(group, while_waiting)
 
     def as_built(self, tensor: Tensor) -> Tensor:
@@ -124,8 +130,8 @@ class Sharded(Layout):
         for path in (path for path, one in tensors.items() if one.data_ptr() not in lengths):
             if self._rows.whole_length(tensors[path]):
                 raise ConfigError(
-                    f"The state has a copy of sharded weights at {path}, where a checkpoint cannot tell whose "
-                    "they are. Keep such a copy in a module of its own, or per parameter in an optimizer's state."
+                    f"The state has a copy of sharded weights at {path}, which a checkpoint cannot place. "
+                    "Under train.shards, keep it in a module of its own, or in an optimizer's `state`."
                 )
         return {path: lengths[one.data_ptr()] for path, one in tensors.items() if one.data_ptr() in lengths}
 
@@ -152,7 +158,7 @@ class Sharded(Layout):
 
     def _owner_of(self, path: str) -> Tensor | None:
         if not (match := _WEIGHT.fullmatch(path) or _MOMENT.fullmatch(path)):
-            return None
+            return self._of_task.get(path)
         if not match["name"]:
             return self._named.get(f"{match['attribute']}.{plain_name(match['inner'])}")
         # An optimizer that is an attribute of the task has the module's name in its own.

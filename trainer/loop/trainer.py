@@ -272,7 +272,7 @@ class Trainer:
                 return self._end("succeeded")
             if votes.cancelled:
                 return self._end("cancelled")
-            if group.size - votes.leaving < group.shards or (votes.leaving and not group.elastic):
+            if votes.leaving == group.size or (votes.leaving and not group.elastic):
                 return self._end("preempted")
             if votes.leaving:
                 return self._part()

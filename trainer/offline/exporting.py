@@ -1,4 +1,4 @@
-"""A checkpoint's weights as one safetensors file. They pass through the disk, and never all through memory."""
+"""A checkpoint's weights as one safetensors file. They wait on the disk, and are never all in memory."""
 
 import contextlib
 import tempfile

@@ -20,7 +20,7 @@ from trainer.run.code import PATH_VARIABLE
 from trainer.task import Task
 
 SHARDS_BEING_BUILT_FOR = ContextVar[int | None]("shards", default=None)
-"""For a recipe. None unless the trainer is building it, and so will fill what it leaves on the meta device."""
+"""For a recipe. None unless the trainer builds it, and so will fill what it leaves on the meta device."""
 
 
 def build_task(config: Config) -> Task:

@@ -77,8 +77,9 @@ def check_shards(config: RunConfig) -> str | None:
     if shards == 1 or workers >= 2 * shards:
         return None
     return (
-        f"WARNING: {workers} workers hold only one copy of {shards} shards, so this run has no redundancy. If a "
-        f"worker dies without notice, it goes back to its last checkpoint. With {2 * shards} it would lose no step."
+        f"WARNING: {workers} workers hold only one copy of {shards} shards, so this run has no redundancy. "
+        "If a worker dies without notice, the run goes back to its last checkpoint. "
+        f"With {2 * shards} workers it would lose no step."
     )
 
 

@@ -136,7 +136,7 @@ def _fused_adam_step(optimizer: torch.optim.Optimizer, even: bool) -> None:
 
 @contextlib.contextmanager
 def _without_tails(rows: list[list[Tensor]]) -> Iterator[list[list[Tensor]]]:
-    """Gives tensors of whole vectors in their place. What is left over at an end goes through a padded copy."""
+    """Gives tensors of whole vectors in their place. What is left at an end goes through a padded copy."""
     fed, ends, padded_ends = [], list[Tensor](), list[Tensor]()
     for *tensors, step in rows:
         length = tensors[0].numel()

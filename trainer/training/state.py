@@ -91,7 +91,7 @@ class TrainState:
         return sum(parameter.nbytes for parameter in self._names) >= OVERLAP_BYTES
 
     def estimated_bytes(self) -> int:
-        """Of weights, gradients, averages and moments. A task's own optimizer is taken to keep two of those."""
+        """Of weights, gradients, averages and moments. A task's own optimizer is taken for Adam."""
         train = self._workload.config.train
         is_sgd = self.updaters[0].follows_spec and train.optimizer.name == "sgd"
         copies = 1 + bool(train.ema) + (bool(train.optimizer.momentum) if is_sgd else 2)

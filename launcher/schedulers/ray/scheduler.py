@@ -33,7 +33,7 @@ class RayScheduler(Scheduler):
         is_fixed = resources.nodes.min == resources.nodes.max
         if shards > 1 and (resources.most_workers % shards or not is_fixed):
             raise ConfigError(
-                "Ray Train keeps no worker as a spare. So under train.shards, resources.nodes must be a fixed "
+                "Ray Train keeps no worker as a spare. Under train.shards, resources.nodes must be a fixed "
                 f"number that gives a multiple of {shards} workers."
             )
         require_ray()

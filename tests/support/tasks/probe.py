@@ -75,7 +75,7 @@ class Block(nn.Module):
 
 
 class Transformer(Network):
-    """Its sizes are awkward to cut: odd ones, one with fewer rows than there are shards, and a lone number."""
+    """Its sizes are awkward to cut: odd ones, a single row, and a lone number."""
 
     def __init__(self, hidden, ballast, blocks):
         super().__init__(hidden, ballast)

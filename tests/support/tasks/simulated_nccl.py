@@ -59,6 +59,14 @@ class Stream(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         while self.ahead:
             self.ahead.pop().done.wait()
+        if function is torch.Tensor.backward and not kwargs["inputs"]:  # Its hooks must wait too.
+            with self:
+                ends, ones = (args[0],), (torch.ones_like(args[0]),)
+                keeps, options = (
+                    bool(kwargs["retain_graph"]),
+                    {"allow_unreachable": True, "accumulate_grad": True},
+                )
+                return torch.autograd.graph._engine_run_backward(ends, ones, keeps, False, (), **options)
         return function(*args, **(kwargs or {}))
 
 

@@ -88,8 +88,8 @@ def test_the_run_fails_if_the_checkpoints_cannot_be_listed(run, monkeypatch):
 
 
 def test_a_newer_format_is_refused_by_name(run):
-    edit(folders(run)[-1] / "manifest.json", format=3)
-    with pytest.raises(ConfigError, match="has format 3, and this version reads up to format 2"):
+    edit(folders(run)[-1] / "manifest.json", format=4)
+    with pytest.raises(ConfigError, match="has format 4, and this version reads up to format 3"):
         run.fit()
 
 

@@ -41,11 +41,15 @@ def test_any_number_of_workers_and_loader_workers_gives_the_same_run(make_run, b
             torch.testing.assert_close(run.state(), alone.state(), rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize(("workers", "bitwise"), [(1, False), (3, False), (3, True)])
-def test_it_matches_a_plain_full_batch_loop_with_wholly_masked_micro_batches(make_run, workers, bitwise):
+@pytest.mark.parametrize(
+    ("workers", "bitwise", "shards"), [(1, False, 1), (3, False, 1), (3, True, 1), (4, False, 2)]
+)
+def test_it_matches_a_plain_full_batch_loop_with_wholly_masked_micro_batches(
+    make_run, workers, bitwise, shards
+):
     optimizer = {"lr": 0.05, "weight_decay": 0.1}
     settings = {"duration": "3 epochs", "batch_size": 8, "bitwise": bitwise, "optimizer": optimizer}
-    run = make_run(train=settings, logging={"every": "1 step"})
+    run = make_run(train=settings | {"shards": shards}, logging={"every": "1 step"})
     assert fit_on(workers, Tokens, run.spec | {"args": {}}) == [0] * workers
 
     model, losses = plain_pytorch(12)

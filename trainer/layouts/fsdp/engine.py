@@ -18,6 +18,7 @@ from trainer.errors import ConfigError
 from trainer.layouts.fsdp.casts import Casts
 from trainer.layouts.fsdp.loans import Loan
 from trainer.layouts.fsdp.replica import Replica, Want
+from trainer.layouts.fsdp.scratch import Scratch
 from trainer.layouts.initial import places_in
 
 T = TypeVar("T")
@@ -51,11 +52,11 @@ class _Root(nn.Module):
 class _Collective:
     """What FSDP takes in the place of its own."""
 
-    def __init__(self, call: Callable[[Tensor, Tensor], None]) -> None:
-        self._call = call
+    def __init__(self, scratch: Scratch, call: Callable[[Tensor, Tensor], None]) -> None:
+        self._scratch, self._call = scratch, call
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(*size, dtype=dtype, device=device)
+        return self._scratch.take(size[0], dtype)
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
         self._call(output_tensor, input_tensor)
@@ -86,9 +87,10 @@ class Engine:
         ]
         self.whole = [one for one in self._root.parameters() if one not in shapes]
         """Parameters that every worker holds all of, such as a single number."""
+        self.scratch = Scratch(device)
         self.sink: Sink | None = None
         self.look: Callable[[Sequence[Tensor]], None] | None = None
-        self._is_running = self._has_run = self._checks_writes = False
+        self._is_running = self._checks_writes = False
         self._unsummed: set[Tensor] = set()
         self._writes: list[tuple[Loan, Tensor]] = []
         for loan in self._loans:
@@ -105,6 +107,10 @@ class Engine:
                 Casts(module, device, is_forward=lambda: self._is_running)
         for loan in self._loans:
             loan.wrapped(self._mesh)
+            loan.lend()
+        torch_private.start_fsdp(self._root)  # Or a first pass would seem to change the task's layers.
+        for loan in self._loans:
+            loan.take_back()
         for layer in set(self._root.modules()) - {one for block in blocks for one in block.modules()}:
             torch_private.hide_fsdp(layer)
         self.replica = Replica([unit.name for unit in self.units], self._own_rows)
@@ -129,14 +135,13 @@ class Engine:
             for loan in self._loans:
                 loan.refuse_bypass()
         finally:
-            if self._has_run:
-                self._root.reset_iter_state()
+            self._root.reset_iter_state()
             for loan in self._loans:
                 loan.take_back()
         self.replica.serve(until=Want.NEXT_TURN)
 
     def run(self, work: Callable[[], T]) -> T:
-        self._is_running = self._has_run = True
+        self._is_running = True
         try:
             return self._root(work)  # type: ignore[no-any-return]
         finally:
@@ -161,8 +166,12 @@ class Engine:
         )
         module.set_gradient_divide_factor(1.0)
         module.set_force_sum_reduction_for_comms(True)
-        module.set_custom_all_gather(_Collective(lambda output, _: self.replica.gather(index, output)))
-        module.set_custom_reduce_scatter(_Collective(lambda _, gradients: self._reduce(index, gradients)))
+        module.set_custom_all_gather(
+            _Collective(self.scratch, lambda output, _: self.replica.gather(index, output))
+        )
+        module.set_custom_reduce_scatter(
+            _Collective(self.scratch, lambda _, gradients: self._reduce(index, gradients))
+        )
         torch_private.unhook_loading(module)
 
     def _after_gathering(self, unit: Unit, *_: Any) -> None:
@@ -196,11 +205,14 @@ class Engine:
             )
 
     def _own_rows(self, index: int) -> Tensor:
-        return torch.cat([loan.rows.view(-1).view(torch.uint8) for loan in self.units[index].loans])
+        rows = [loan.rows.view(-1).view(torch.uint8) for loan in self.units[index].loans]
+        output = self.scratch.take(self._shards * (length := sum(map(len, rows))), torch.uint8)
+        torch.cat(rows, out=output[:length])
+        return output
 
     def _refuse_writes(self) -> None:
         if self._writes and any(found := torch.stack([one for _, one in self._writes]).tolist()):
             raise ConfigError(
                 f"A forward pass writes into {self._writes[found.index(True)][0].name}. Under train.shards "
-                "that is a gathered copy, so the change would be lost. Make it in after_step(), or use a buffer."
+                "that is a copy, so the change would be lost. Make it in after_step(), or use a buffer."
             )

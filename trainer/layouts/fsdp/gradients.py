@@ -1,6 +1,6 @@
 """Sums a step's gradients for the rows that a worker holds.
 
-Each worker sends every other one of its replica that one's rows of each micro-batch's gradient. The owner adds
+Within a replica, the rows of each micro-batch's gradient go to the worker that holds them. That one adds
 them in the order of the micro-batches, and then sums with the holders of the same rows in other replicas.
 """
 
@@ -160,7 +160,8 @@ class ShardedSum:
 
     def _reduce(self, unit: int, senders: Mapping[int, int], own: Tensor | None) -> None:
         group, bucket = self._engine.replica.group, self._buckets[unit]
-        arrived = bucket.rows[0].new_empty(len(senders), width := sum(bucket.widths))
+        width = sum(bucket.widths)
+        arrived = self._engine.scratch.take(len(senders) * width, bucket.rows[0].dtype).view(-1, width)
         receive = [width * (rank in senders) for rank in range(group.size)]
         outgoing = arrived.new_empty(0) if own is None else own.view(-1)
         group.start_exchange(arrived.view(-1), outgoing, receive, [receive[group.rank]] * group.size)

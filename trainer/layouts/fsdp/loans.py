@@ -1,4 +1,4 @@
-"""One parameter's rows, which FSDP has during a pass, and the task's own parameter object at all other times."""
+"""One parameter's rows. FSDP has them during a pass, and the task's own parameter at all other times."""
 
 import math
 from collections.abc import Sequence
@@ -41,14 +41,13 @@ class Loan:
             self.rows, mesh, [Shard(0)], shape=self._shape, stride=self.current.stride()
         )
         self._sharded = _hooked(nn.Parameter(rows, requires_grad=False), after=_drop_gradient)
-        self._put(self.parameter)
 
     def follow_changes(self) -> None:
         """Those that a hook or an optimizer has made since the last pass."""
         if self.current is not self.parameter or torch_private.has_accumulation_hooks(self.parameter):
             raise ConfigError(
-                f"Under train.shards, {self.name} can neither be replaced during the run nor have a hook that "
-                "runs after its gradient is accumulated."
+                f"Under train.shards, {self.name} can neither be replaced during the run nor have a hook "
+                "that runs after its gradient is accumulated."
             )
         if self.parameter.data_ptr() != self.rows.data_ptr():
             self.parameter.data = self.rows.copy_(self.parameter.detach())

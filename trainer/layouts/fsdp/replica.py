@@ -1,8 +1,8 @@
 """How the workers of one replica meet for FSDP's collectives.
 
-Before each, they tell each other what they want. So one with nothing to compute needs no made-up batch: it just
-serves its rows, and takes in its gradients. And workers that have come to different blocks find that out, where
-they would otherwise swap the wrong weights. On GPUs only the hosts talk, and the devices' queues stay full.
+Before each, they tell each other what they want. So one with nothing to compute needs no made-up batch: it
+just serves its rows, and takes in its gradients. And workers that have come to different blocks find that
+out, where they would otherwise swap the wrong weights. On GPUs only the hosts wait for this exchange.
 """
 
 import contextlib
@@ -37,7 +37,7 @@ Reduce = Callable[[int, Mapping[int, int], Tensor | None], None]
 
 class Replica:
     def __init__(self, names: Sequence[str], own_rows: Callable[[int], Tensor]) -> None:
-        """`names` are those of the units. `own_rows` gives one's as bytes."""
+        """`names` are those of the units. `own_rows` gives an output for `gather`, as bytes."""
         self._names, self._own_rows = names, own_rows
         self.waited, self.alike = 0.0, False
         self.reduce: Reduce = lambda *_: None
@@ -77,7 +77,7 @@ class Replica:
         for want, unit in wanted:
             mine = payload if own[:2] == (want, unit) else None
             if want == Want.WEIGHTS:
-                self._gather(unit, mine)
+                self._gather(self._own_rows(unit) if mine is None else mine)
             else:
                 self.reduce(
                     unit,
@@ -86,11 +86,9 @@ class Replica:
                 )
         return max(wish.want for wish in wishes)
 
-    def _gather(self, unit: int, output: Tensor | None) -> None:
-        group = self.group
-        own = self._own_rows(unit) if output is None else output.view(group.size, -1)[0]
-        output = own.new_empty(group.size * len(own)) if output is None else output
-        group.start_gather(output, output.view(group.size, -1)[group.rank].copy_(own))
+    def _gather(self, output: Tensor) -> None:
+        group, by_shard = self.group, output.view(self.group.size, -1)
+        group.start_gather(output, by_shard[group.rank].copy_(by_shard[0]))
         group.follow()
 
     def _refuse(self, units: Sequence[int]) -> None:

@@ -17,11 +17,14 @@ with extra("huggingface"):
     from huggingface_hub import snapshot_download
     from transformers import AutoModelForCausalLM
 
-_RESAVE = "Load it once with from_pretrained, write it with save_pretrained(FOLDER, save_original_format=False), and name that folder."
+_RESAVE = (
+    "Load it once with from_pretrained, write it with save_pretrained(FOLDER, save_original_format=False), "
+    "and name that folder."
+)
 
 
 def unfilled(config: Any, name: str | None) -> Any:
-    """With a `name`, its values are to be that pretrained model's. Buffers are real, as only `__init__` knows some."""
+    """With a `name`, it is to get those weights. Its buffers are real, since only `__init__` knows some."""
 
     def to_meta(_: nn.Module, __: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
         if parameter is None or parameter.is_meta:  # A tied one must stay the same object.
