@@ -22,6 +22,7 @@ foreach_lerp_ = torch._foreach_lerp_
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
 is_profiling = torch._C._autograd._profiler_enabled
+without_subclasses = torch._C.DisableTorchFunctionSubclass
 tree_leaves = _pytree.tree_leaves
 tree_map = _pytree.tree_map
 DispatchMode = _python_dispatch.TorchDispatchMode
@@ -105,7 +106,7 @@ def has_timed_out(nccl: Any) -> bool:
 
 def stub_mesh(device: torch.device, size: int) -> DeviceMesh:
     """As its first member. FSDP asks it only for that, and a stray collective finds no backend and raises."""
-    group: Any = dist.ProcessGroup(0, size)  # type: ignore[call-arg,arg-type]
+    group: Any = dist.ProcessGroup(0, size)  # type: ignore[call-arg]
     group._set_group_name(name := f"shards-{next(_meshes)}")
     _register_process_group(name, group)  # type: ignore[arg-type]
     mesh: Any = DeviceMesh(device.type, list(range(size)), _init_backend=False, _rank=0)
@@ -145,7 +146,7 @@ def is_view(tensor: Tensor) -> bool:
 def has_views(tensor: Tensor) -> bool:
     """Beside the tensor itself, the storage's Python object counts."""
     storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) > 2 or tensor._use_count() > 1
+    return torch._C._storage_Use_Count(storage._cdata) > 2
 
 
 def gradient_hooks(parameter: Tensor) -> list[Callable[[Tensor], Tensor | None]]:

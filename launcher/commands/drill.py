@@ -53,7 +53,7 @@ def drill_command(
     It exits with 0 if no step was lost and the weights, all other state and the scores match in every bit.
     """
     spec = load_spec(spec_path, overrides)
-    shards, impossible = shards_of(spec), {}
+    shards, impossible = shards_of(spec), dict[str, str]()
     if (
         spec.train and spec.train.compile
     ):  # Without the same bits, a flipped one cannot be told from rounding.

@@ -49,6 +49,13 @@ class Findings:
         return not (lost or missed or self.error) and (self.identical or not self.bitwise)
 
 
+class _Quiet(LocalScheduler):
+    """For the calm run. Its warnings are of its single replica, or come again with the disturbed run."""
+
+    def tell_user(self, text: str, *, warning: bool = True) -> None:
+        pass
+
+
 def choose_faults(kinds: Sequence[str], count: int, seed: int) -> list[str]:
     """Each kind once before any comes again."""
     shuffler = random.Random(seed)
@@ -82,14 +89,14 @@ def drill(
         values: dict[str, Any] = _shortened(spec, steps, nodes) | {"storage": scratch}
         values["resources"] = {"nodes": f"1-{nodes}", "gpus": int(bool(gpus))}
         calm = values | {"name": "calm", "resources": values["resources"] | {"nodes": shards_of(spec)}}
-        reference = _finish(*_start(calm, workdir, gpus))
+        reference = _finish(*_start(calm, workdir, _Quiet(gpus)))
 
         notes = drill_notes.DrillNotes(Path(scratch))
         notes.allow(0)
         disturbed = values | {"name": "disturbed", "env": values["env"] | {drill_notes.VARIABLE: scratch}}
         if "flip-gradient" in faults:
             disturbed["recovery"] = values["recovery"] | {"audit_every": "1 step"}
-        submission, scheduler = _start(disturbed, workdir, gpus)
+        submission, scheduler = _start(disturbed, workdir, LocalScheduler(gpus))
         injector, blows = FaultInjector(submission, notes, seed), []
         bitwise = values["train"]["bitwise"]
         try:
@@ -136,9 +143,11 @@ def _shortened(spec: Spec, steps: int, nodes: int) -> dict[str, Any]:
     return values
 
 
-def _start(values: dict[str, Any], workdir: Path, gpus: Sequence[str]) -> tuple[Submission, LocalScheduler]:
+def _start(
+    values: dict[str, Any], workdir: Path, scheduler: LocalScheduler
+) -> tuple[Submission, LocalScheduler]:
     """Attached, so the run's processes end with this one."""
-    scheduler, spec = LocalScheduler(gpus), Spec.for_keys(values).model_validate(values)
+    spec = Spec.for_keys(values).model_validate(values)
     submission = submitting.submit(spec, workdir, "local", scheduler, attached=True)
     assert submission
     return submission, scheduler

@@ -1,9 +1,7 @@
 """Writes a model as the folder that `from_pretrained` or peft loads."""
 
-import contextlib
 import re
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,20 +22,14 @@ def pretrained_part(task: Task, name: str) -> nn.Module:
     return part
 
 
-def save_pretrained(task: Task, model: Any, folder: str) -> None:
-    """With the task's tokenizer or processor."""
+def save_pretrained(task: Task, model: Any, folder: Path) -> None:
+    """With the task's tokenizer or processor. Nothing in the folder changes until all is written."""
     companions = [one for one in vars(task).values() if _can_save(one) and not isinstance(one, nn.Module)]
-    for part in (*companions, model):
-        part.save_pretrained(folder)
-
-
-@contextlib.contextmanager
-def drafting(folder: Path) -> Iterator[str]:
-    """Gives another one to write to. Nothing in the folder changes until all is written."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as draft:
-            yield draft
+            for part in (*companions, model):
+                part.save_pretrained(draft)
             written = {path.relative_to(draft) for path in Path(draft).rglob("*") if path.is_file()}
             for path in folder.iterdir():
                 if _OF_A_MODEL.fullmatch(path.name) and Path(path.name) not in written:

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import pickle
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Set
 from pathlib import Path
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar")
 _WRAPPER_KEYS = ("state_dict", "model", "model_state_dict", "params_ema", "params")
+_OBSOLETE = re.compile(r"\.(attn\.(masked_)?bias|inv_freq|position_ids)$")
+"""Buffers that earlier versions of transformers saved."""
 
 
 def plain_name(name: str) -> str:
@@ -63,8 +66,12 @@ def start_from(model: nn.Module, origin: str, s3: S3, room: Room | None = None) 
     with _reading(origin, "train.init_from"):
         if _is_file(origin):
             weights = room.take(_unwrapped(_of_file(origin, s3, "train.init_from"), own.keys()))
-        elif pretrained := pretrained_weights(model, origin, s3):
-            weights = room.take(pretrained)
+        elif not Catalog(open_storage(origin, s3)).committed() and (
+            found := pretrained_weights(model, origin, s3)
+        ):
+            weights = room.take(
+                {name: one for name, one in found.items() if name in own or not _OBSOLETE.search(name)}
+            )
         else:
             weights = _unwrapped(_of_run(origin, s3, room), own.keys())
     # Files often hold tied weights under just one of their names.
@@ -79,7 +86,7 @@ def start_from(model: nn.Module, origin: str, s3: S3, room: Room | None = None) 
 
 
 def pretrained_weights(model: nn.Module, folder: str, s3: S3) -> dict[str, Stored] | None:
-    """Those in a Hugging Face folder that the model has, unread. None if it has no safetensors files."""
+    """Those in a Hugging Face folder, unread. None if it has no safetensors files."""
     storage = open_storage(folder, s3)
     try:
         files = sorted(set(json.loads(storage.read("model.safetensors.index.json"))["weight_map"].values()))
@@ -93,10 +100,12 @@ def pretrained_weights(model: nn.Module, folder: str, s3: S3) -> dict[str, Store
         if files == ["model.safetensors"]:
             return None
         raise
-    # Some files have the base model alone, and some have buffers that it no longer keeps.
+    # Some files have the base model alone.
     own, prefix = with_plain_names(model.state_dict()), f"{getattr(model, 'base_model_prefix', '')}."
-    named = {name if name in own else prefix + name: one for name, one in found.items()}
-    return {name: one for name, one in named.items() if name in own} or found
+    return {
+        prefix + name if prefix + name in own and name not in own else name: one
+        for name, one in found.items()
+    }
 
 
 def _unwrapped(weights: dict[str, Any], own: Set[str]) -> dict[str, Any]:

@@ -40,8 +40,8 @@ class Landing(Room):
         device = self._device if name.startswith(_BESIDE_PARAMETERS) else torch.device("cpu")
         return torch.empty_like(like, device=device)
 
-    def _make(self, name: str, like: Tensor) -> Tensor:
-        return self.room_for(name, like) if is_large(like) else super()._make(name, like)
+    def allocate(self, name: str, like: Tensor) -> Tensor:
+        return self.room_for(name, like) if is_large(like) else super().allocate(name, like)
 
 
 def is_large(tensor: Tensor) -> bool:

@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 _ATOMS = (str, bytes, numbers.Number, os.PathLike, types.NoneType, types.ModuleType, type)
 _MOST_RECORDS, _MOST_OBJECTS = 100, 10_000
@@ -35,6 +36,27 @@ def is_metric(value: Any) -> bool:
     """One of torchmetrics', which only the task imports."""
     library = sys.modules.get("torchmetrics")
     return library is not None and isinstance(value, library.Metric | library.MetricCollection)
+
+
+def is_constant(value: Any) -> bool:
+    """A frozen module that could not be written to, such as a quantized teacher."""
+    if not isinstance(value, nn.Module) or any(
+        one.requires_grad and not one.is_inference() for one in value.parameters()
+    ):
+        return False
+    entries = (
+        one for entry in value.state_dict().values() for one in (entry if type(entry) is tuple else [entry])
+    )
+    return any(isinstance(one, Tensor) and not is_writable(one) for one in entries)
+
+
+def is_writable(tensor: Tensor) -> bool:
+    """Any other can only be a constant."""
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_inference():
+        return False
+    return not any(
+        stride == 0 and length > 1 for stride, length in zip(tensor.stride(), tensor.shape, strict=True)
+    )
 
 
 def attributes_of(holder: Any) -> dict[str, Any]:

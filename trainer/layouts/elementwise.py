@@ -18,7 +18,11 @@ from trainer import torch_private
 from trainer.errors import ConfigError
 
 _SHAPES = (Tensor.shape.__get__, Tensor.size, Tensor.numel, Tensor.nelement, Tensor.__len__, torch.numel)  # type: ignore[attr-defined]
-_EXITS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
+_EXITS: dict[Any, str] = {
+    **{one: f"{one.__name__}()" for one in (Tensor.tolist, Tensor.numpy, Tensor.__array__)},
+    Tensor.storage_offset: "torch.save() or deepcopy()",
+}
+"""Ways by which numbers leave without an operation."""
 _BLIND = {"detach", "alias", "empty_like", "zeros_like", "ones_like", "full_like"}
 """These read no value."""
 _UNTAGGED = {
@@ -70,7 +74,7 @@ class _WholeShapes(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (func in _SHAPES or func in _EXITS) and args and (length := self._rows.whole_length(args[0])):
             if func in _EXITS:
-                _refuse(self._what, f"{func.__name__}()")
+                _refuse(self._what, _EXITS[func])
             args = (torch.empty(length, *args[0].shape[1:], device="meta"), *args[1:])
         return func(*args, **(kwargs or {}))
 
@@ -92,7 +96,11 @@ class _OnlyElementwise(torch_private.DispatchMode):
             )
         if not _is_elementwise(name):
             _refuse(self._what, f"`{name}`")
-        for rows, _, tensors in self._operands(given):
+        for rows, length, tensors in self._operands(given):
+            if any(
+                (n, one.ndim) != (length, rows.ndim) for one in tensors if (n := self._rows.whole_length(one))
+            ):
+                _refuse(self._what, f"`{name}` with weights of another shape")
             if any(
                 one.ndim > rows.ndim or (one.ndim == rows.ndim and len(one) not in (1, len(rows)))
                 for one in tensors

@@ -40,8 +40,8 @@ class Layout:
         """One of the task's, whole, until the worker has its first state."""
         return tensor
 
-    def start(self, *, as_built: bool) -> None:
-        """The worker is about to get its first state: the task's own, or else another."""
+    def start(self, *, as_built: bool, restored: Mapping[str, Any] | None = None) -> None:
+        """The worker is about to get a state: the task's own, that of a checkpoint, or else a peer's."""
 
     def together(self, *, alike: bool = False) -> Section:
         """Around turns. All workers enter it, even with none. If `alike`, all must use the same blocks."""

@@ -19,7 +19,7 @@ from trainer.devices.runtime import named_modules_of
 from trainer.distributed.gradients import GradientSum
 from trainer.distributed.group import Group
 from trainer.errors import ConfigError
-from trainer.inspection.objects import is_metric, reachable
+from trainer.inspection.objects import is_constant, is_metric, reachable
 from trainer.layouts.blocks import find_blocks
 from trainer.layouts.elementwise import Rows
 from trainer.layouts.fsdp.engine import Engine
@@ -46,19 +46,29 @@ class Sharded(Layout):
         self.blocks = find_blocks(self._modules, config.train.blocks)
         self._initial: InitialWeights | None = InitialWeights(task, config.train)
         everything = list(nn.ModuleList(self._modules.values()).parameters())
-        self._shapes: dict[Tensor, torch.Size] = {one: one.shape for one in everything if _can_be_cut(one)}
+        self._named = _saved_parameters(self._modules)
+        of_model = set(task.model.parameters())
+        self._copies_on_meta = {
+            name
+            for name, one in self._modules.items()
+            if any(p.is_meta for p in set(one.parameters()) - of_model)
+        }
+        saved = set(self._named.values())
+        # A worker can get another shard only of what is saved, and so is handed over.
+        self._shapes: dict[Tensor, torch.Size] = {
+            one: one.shape for one in everything if one in saved and _can_be_cut(one)
+        }
+        self._named = {name: one for name, one in self._named.items() if one in self._shapes}
         self._built: dict[Tensor, Tensor] = {one: one.detach() for one in self._shapes}
         for one in everything:
             if one in self._shapes:
                 torch_private.set_data(one, torch.zeros(self._own_shape(one), dtype=one.dtype))
+            elif one.is_meta and one not in saved:
+                raise ConfigError(
+                    "Under train.shards, a parameter on the meta device must be in its module's state_dict."
+                )
             elif one.is_meta:
                 torch_private.set_data(one, torch.zeros(one.shape, dtype=one.dtype))
-        self._named = {
-            f"{attribute}.{plain_name(name)}": one
-            for attribute, module in self._modules.items()
-            for name, one in (*module.state_dict(keep_vars=True).items(), *module.named_parameters())
-            if isinstance(one, Tensor) and one in self._shapes
-        }
         self._task, self._shard, self._rows = task, 0, Rows()
         self._of_task: dict[str, Tensor] = {}
         """The parameters that the task's own `state_dict` returns, by their paths in the state."""
@@ -78,18 +88,22 @@ class Sharded(Layout):
             path: by_address[at] for path, one in own.items() if (at := one.data_ptr()) in by_address
         }
         self._engine.replica.attach(group, while_waiting)
+        for parameter, whole in self._built.items():  # Also before a restore, which may lack a module.
+            if not whole.is_meta:
+                self._keep(parameter, whole)
 
     def as_built(self, tensor: Tensor) -> Tensor:
         return self._built.get(tensor, tensor)
 
-    def start(self, *, as_built: bool) -> None:
-        built, initial, self._built, self._initial = self._built, self._initial, {}, None
+    def start(self, *, as_built: bool, restored: Mapping[str, Any] | None = None) -> None:
+        initial, self._built, self._initial = self._initial, {}, None
         if as_built:
             assert initial
-            while built:
-                if not (pair := built.popitem())[1].is_meta:
-                    self._keep(*pair)
             initial.deliver(self._keep)
+        if restored and (absent := self._copies_on_meta - set(restored.get("attributes", ()))):
+            raise ConfigError(
+                f"self.{min(absent)} is on the meta device, and the checkpoint has no weights for it."
+            )
 
     def together(self, *, alike: bool = False) -> Section:
         return self._engine.together(alike=alike)
@@ -106,10 +120,11 @@ class Sharded(Layout):
     @contextlib.contextmanager
     def showing_gradients(self, look: Callable[[Sequence[Tensor]], None]) -> Iterator[None]:
         self._engine.look = look
-        try:
+        with contextlib.ExitStack() as stack:
+            stack.callback(setattr, self._engine, "look", None)
+            for parameter in (one for one in self._engine.whole if one.requires_grad):
+                stack.enter_context(parameter.register_hook(lambda gradient: look([gradient])))
             yield
-        finally:
-            self._engine.look = None
 
     def gradient_sum(self, parameters: Sequence[Tensor], group: Group, *, shared: bool) -> GradientSum:
         return ShardedSum(self._engine, parameters, group, bitwise=self._train.bitwise)
@@ -182,8 +197,30 @@ def _modules_to_shard(task: Task) -> dict[str, nn.Module]:
     return {
         name: module
         for name, module in named_modules_of(task).items()
-        if name == "model" or not (id(module) in of_data or any(map(is_metric, module.modules())))
+        if name == "model"
+        or not (id(module) in of_data or is_constant(module) or any(map(is_metric, module.modules())))
     }
+
+
+def _saved_parameters(modules: Mapping[str, nn.Module]) -> dict[str, Tensor]:
+    """By their names in the modules' `state_dict`s, and by those that an optimizer's state gives them."""
+
+    def memory(tensor: Tensor) -> object:
+        return tensor.layout == torch.strided and (
+            tensor.untyped_storage(),
+            tensor.storage_offset(),
+            tensor.shape,
+        )
+
+    found: dict[str, Tensor] = {}
+    for attribute, module in modules.items():
+        own = {memory(one): one for one in module.parameters() if _can_be_cut(one) or one.is_meta}
+        entries = ((name, one) for name, one in module.state_dict().items() if isinstance(one, Tensor))
+        saved: dict[str, Tensor] = {name: own[memory(one)] for name, one in entries if memory(one) in own}
+        known = set(saved.values())
+        saved |= {name: one for name, one in module.named_parameters() if one in known}
+        found |= {f"{attribute}.{plain_name(name)}": one for name, one in saved.items()}
+    return found
 
 
 def _can_be_cut(parameter: Tensor) -> bool:

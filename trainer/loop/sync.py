@@ -12,25 +12,22 @@ from trainer.checks.nodes import NodeCheck
 from trainer.checks.replicas import ReplicaCheck
 from trainer.copying.handover import HandOver
 from trainer.copying.landing import Landing
-from trainer.data.streams import changed_files
 from trainer.devices.runtime import HALVES
 from trainer.distributed.group import Group
 from trainer.errors import StateDiscarded
 from trainer.layouts.commits import Commits
-from trainer.loop.initial_weights import load_initial_weights
+from trainer.loop.cold_start import ColdStart
 from trainer.process.status import WorkerStatus
 from trainer.reporting.flops import peak_tflops
 from trainer.reporting.reporter import Reporter
 from trainer.run.catalog import Catalog
 from trainer.run.folder import Submission
-from trainer.run.identity import RefusedChange, accept_changes, refuse_other_identity
+from trainer.run.identity import refuse_other_identity
 from trainer.run.journal import Row, read_voided
 from trainer.storage import StorageError
 from trainer.storage.retry import retry_for
 from trainer.tensors.rooms import Room
-from trainer.training.passes.trial import refuse_lone_samples
 from trainer.training.state import TrainState
-from trainer.training.variations import RATE_IS_STATE, begin_fork, parent_of, refuse_idle_optimizer_keys
 from trainer.training.workload import Workload
 
 
@@ -50,9 +47,11 @@ class Synchronizer:
         self._prepare, self.commits = prepare, Commits(lambda: state.version)
         self._run, self._workload, self._state = submission.run, workload, state
         self._saver, self._reporter, self._status = saver, reporter, status
-        self._record = submission.record
         self._node, self.nodes = node, NodeCheck(workload, state.attributes.modules(), submission.number)
         self.replicas = ReplicaCheck(workload, state)
+        self._cold_start = ColdStart(
+            submission.record, workload, state, saver, reporter.events, status, self.nodes
+        )
         state.find_frozen()
         self.lineage = 0
         """The last generation whose state this worker had; 0 while it has none."""
@@ -101,23 +100,16 @@ class Synchronizer:
         self._reporter.describe_devices([(member["device"], member["peak_tflops"]) for member in members])
         hand_over = None
         if overtaken or not versions[source]:
-            self._start_cold(group, missed or self._restore(group), [one["as_built"] for one in members])
+            restored = missed or self._restore(group)
+            first = self._cold_start.run(group, restored, [one["as_built"] for one in members])
+            self.commits.took_state(group.shard, group.generation)
+            if not restored and group.across.size > 1:
+                # Equal seeds give equal weights, unless the task draws them from somewhere else.
+                self._hand_over(group, group.replica_of(first)).run()
+            self._reporter.rewind(restored.manifest.ledger if restored else None)
         else:
             self._saver.regroup(group, [member["saver"] for member in members], missed and missed.manifest)
-            holders = [rank for rank, one in enumerate(states) if one == states[source]]
-            if group.shards > 1:  # All who still have a state have the same, and none can be spared.
-                holders = [rank for rank, version in enumerate(versions) if version]
-                if self.lineage and self._state.prepared < 2 and any(states[rank][1] for rank in holders):
-                    self._prepare()
-            self._workload.layout.start(as_built=False)
-            # Rank 0 always has a micro-batch, and who has older steps keeps them until it has the new ones.
-            are_newcomers = holders[0] == 0 and len(holders) == sum(map(bool, versions))
-            step = versions[source][0] + 1
-            overlapped = are_newcomers and all(
-                one["may_step"] and step not in one["deadly_steps"] for one in members
-            )
-            if len(holders) < group.size:
-                hand_over = self._bring_up_to_date(group, holders, overlapped=overlapped)
+            hand_over = self._share_state(group, members, source)
             self.commits.took_state(group.shard, origin)
             self._reporter.meter.take_over(group, members[source]["meter"])
         self._state.prepared = 0
@@ -150,7 +142,7 @@ class Synchronizer:
         self._status.wait_for_others()
         if lacking and group.rank == 0:
             self._explain_loss(*lacking, kept=newest[0] if newest else 0)
-        if self.lineage and not is_held:
+        if (self.lineage or self._state.step) and not is_held:
             # Loading an earlier state would not undo all that later steps have set in the task.
             if not newest or newest[0] < self._state.step:
                 raise StateDiscarded("The rest of this worker's state is lost.")
@@ -166,6 +158,22 @@ class Synchronizer:
                 f"{' or '.join(map(str, shards))} (of {self._workload.layout.shards}, from 0) at step {step}"
             )
             self._reporter.events.record("rolled-back", message, step=kept, shards=list(shards))
+
+    def _share_state(self, group: Group, members: Sequence[dict[str, Any]], source: int) -> HandOver | None:
+        with_state = [rank for rank, one in enumerate(members) if one["version"]]
+        states = [(one["version"], one["prepared"]) for one in members]
+        holders = [rank for rank in with_state if states[rank] == states[source]]
+        if group.shards > 1:  # All who still have a state have the same, and none can be spared.
+            holders = with_state
+            if self.lineage and self._state.prepared < 2 and any(states[rank][1] for rank in holders):
+                self._prepare()
+        self._workload.layout.start(as_built=False)
+        if len(holders) == group.size:
+            return None
+        # Rank 0 always has a micro-batch, and who has older steps keeps them until it has the new ones.
+        are_newcomers, step = holders[0] == 0 and holders == with_state, members[source]["version"][0] + 1
+        may_step = all(one["may_step"] and step not in one["deadly_steps"] for one in members)
+        return self._bring_up_to_date(group, holders, overlapped=are_newcomers and may_step)
 
     def _bring_up_to_date(self, group: Group, holders: Sequence[int], *, overlapped: bool) -> HandOver | None:
         hand_over, step = self._hand_over(group, holders), self._state.step
@@ -216,81 +224,3 @@ class Synchronizer:
             self._reporter.events.record("precision", message)
             self._workload.runtime = dataclasses.replace(runtime, half=HALVES.get(precision))
             self._state.set_precision(precision)
-
-    def _start_cold(self, group: Group, restored: Restored | None, as_built: Sequence[bool]) -> None:
-        workload, config = self._workload, self._workload.config
-        notes = []
-        if not restored and not (all if group.shards > 1 else any)(as_built):
-            raise StateDiscarded("The run's state is lost, and no worker still has the one to start from.")
-        first = 0 if restored else as_built.index(True)
-        is_first = group.across.rank == first
-        with self._status.working(config.recovery.slow_timeout):
-            self._state.is_as_built &= group.shards == 1  # It keeps only its own rows from here on.
-            workload.layout.start(as_built=is_first and not restored)
-        if trial := self._record.trial:
-            refuse_idle_optimizer_keys(trial.settings, self._state)
-        if restored:
-            try:
-                notes = self._resume(restored, group)
-            except RefusedChange as error:
-                parent = parent_of(self._record, restored.manifest)
-                raise error.for_a_fork_of(parent.url) if parent else error from None
-        elif config.train.init_from and is_first:
-            for path in load_initial_weights(workload, self._state, config.train.init_from):
-                workload.warn(f"{path} keeps the weights from before train.init_from")
-            self._state.find_frozen()
-        self.commits.took_state(group.shard, group.generation)
-        if group.shards > 1 or self._state.is_large:
-            notes.append(("memory", self._estimate()))
-        for kind, message in notes if group.rank == 0 else ():
-            self._reporter.events.record(kind, message, step=self._state.step)
-        self._status.expect(config.recovery.slow_timeout)
-        self._state.refuse_what_needs_pickle()
-        with workload.layout.together():
-            if group.rank == first:
-                refuse_lone_samples(workload, self._state.step, [phase.name for phase in self._state.phases])
-        self._status.wait_for_others()
-        if not restored and group.across.size > 1:
-            # Equal seeds give equal weights, unless the task draws them from somewhere else.
-            self._hand_over(group, group.replica_of(first)).run()
-        self._reporter.rewind(restored.manifest.ledger if restored else None)
-
-    def _estimate(self) -> str:
-        held, gathered = self._state.estimated_bytes(), self._workload.layout.gathered_bytes()
-        words = f"Each worker needs about {held / 2**20:,.1f} MiB for weights, gradients and the optimizer"
-        words += f", {gathered / 2**20:,.1f} MiB for what a pass gathers," if gathered else ","
-        return f"{words} and more for activations"
-
-    def _resume(self, restored: Restored, group: Group) -> list[tuple[str, str]]:
-        """Returns the kind and the message of each event to record."""
-        manifest, saved = restored
-        workload = self._workload
-        workload.keep_orders_of(manifest.identity)
-        files = changed_files(workload.streams.values())
-        changes = accept_changes(manifest.identity, workload.identity(), workload.config.train, files)
-        probes = (manifest.model_extra or {}).get("probes")
-        altered = probes and not changes.data and self.nodes.changes_since(probes, group)
-        with self._status.working(workload.config.recovery.slow_timeout):
-            self._state.load_state_dict(saved)
-        if parent := parent_of(self._record, manifest):
-            begin_fork(parent, workload, self._state, saved)
-        elif self._state.has_new_rate_outranked_by(saved):
-            workload.warn(RATE_IS_STATE)
-        self._saver.restored(self._state.version, manifest)
-        notes = [("restored", f"Resuming from the checkpoint of step {manifest.step}")]
-        if changes.data:
-            self._workload.change_data(manifest.step, manifest.identity)
-            notes.append(("data-changed", f"The run goes on with new data: {changes.data}.{files}"))
-        elif files:
-            notes.append(("data-changed", f"WARNING: The training data looks the same.{files}"))
-        if altered:
-            notes.append(
-                ("data-changed", f"WARNING: The data has changed since the checkpoint, in {altered}")
-            )
-        if changes.micro_batch:
-            notes.append(
-                ("micro-batch-changed", f"The run goes on with less at a time: {changes.micro_batch}")
-            )
-        if absent := self._state.absent_from(saved):
-            self._workload.warn(f"The checkpoint holds no state for {', '.join(absent)}.")
-        return notes

@@ -45,8 +45,14 @@ def read_part(catalog: Catalog, manifest: Manifest, part: str, spool: Spool) -> 
 @contextlib.contextmanager
 def spool_in(folder: Path) -> Iterator[Spool]:
     """Beside the output, since the temporary folder is often in memory."""
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=folder, ignore_cleanup_errors=True) as scratch:
-        yield Spool(Path(scratch), weights_only=True)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(
+            prefix=".export-", dir=folder, ignore_cleanup_errors=True
+        ) as scratch:
+            yield Spool(Path(scratch), weights_only=True)
+    except OSError as error:
+        raise ConfigError(f"Cannot write to the folder {folder}: {error.strerror}.") from error
 
 
 def _tensors_in(state: Any, path: str) -> Iterator[tuple[str, Tensor]]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from trainer.checkpoint.pretrained import drafting, pretrained_part, save_pretrained
+from trainer.checkpoint.pretrained import pretrained_part, save_pretrained
 from trainer.checkpoint.restore import read_state
 from trainer.checkpoint.weights import load_weights, scored_weights
 from trainer.config import Config
@@ -72,7 +72,7 @@ def export_pretrained(config: Config, catalog: Catalog, manifest: Manifest, fold
     """Builds the task, since only its model knows how to describe itself."""
     task = build_task(config)
     model = pretrained_part(task, "model" if part == UNAVERAGED else part)
-    with drafting(folder) as draft, spool_in(folder) as spool:
+    with spool_in(folder) as spool:
         weights, _ = read_part(catalog, manifest, part, spool)
         try:
             load_weights(model, weights, resize_buffers=True, assign=True)
@@ -80,4 +80,4 @@ def export_pretrained(config: Config, catalog: Catalog, manifest: Manifest, fold
             raise ConfigError(
                 f"The checkpoint does not fit the model that the task builds. {error}"
             ) from error
-        save_pretrained(task, model, draft)
+        save_pretrained(task, model, folder)

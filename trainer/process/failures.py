@@ -25,19 +25,14 @@ _MORE_SHARED_MEMORY = (
     "Loader processes pass batches through /dev/shm, which is full. Raise kubernetes.shared_memory or "
     "docker.shared_memory, lower train.micro_batch_size, or set train.loader_workers to 0."
 )
-_OUTSIDE_ITS_BLOCK = (
-    "Under train.shards, a block has its whole weights only while it is being called. In train.blocks, name "
-    "only layers whose weights nothing else uses."
-)
 _REMEDIES = {
     LONE_SAMPLE: ("A micro-batch had one sample. Set train.drop_last, or raise train.micro_batch_size."),
     "Default process group has not been initialized": NO_COLLECTIVES,
-    "got mixed torch.Tensor and DTensor": _OUTSIDE_ITS_BLOCK,
-    "No backend type associated with device type": _OUTSIDE_ITS_BLOCK,
-    **dict.fromkeys(
-        ("FSDP does not support deepcopy", "c10d.ProcessGroup' object"),
-        "Under train.shards, copy the model and its weights in __init__, and not during the run.",
+    "out of bounds for storage of size 0": (
+        "Under train.shards, a block's weights are freed after a pass. So a gradient of a gradient cannot go "
+        "through it, and no view of its weights can be kept."
     ),
+    "FSDP does not support deepcopy": "Under train.shards, copy the model in __init__, not during the run.",
     **dict.fromkeys(_OUT_OF_SHARED_MEMORY, _MORE_SHARED_MEMORY),
 }
 _OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|MemoryError|can't allocate memory|std::bad_alloc")

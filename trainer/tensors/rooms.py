@@ -63,7 +63,7 @@ class Room:
         kept = self._cut(paths, shape)
         if name not in self._tensors:
             size = shape if kept is None else [len(kept), *shape[1:]]
-            self._tensors[name] = self._make(name, torch.empty(size, dtype=piece.dtype, device="meta"))
+            self._tensors[name] = self.allocate(name, torch.empty(size, dtype=piece.dtype, device="meta"))
             if kept is not None:
                 self._tensors[name][max(0, shape[0] - kept.start) :] = 0
         if not shape:
@@ -72,12 +72,12 @@ class Room:
         kept = range(shape[0]) if kept is None else kept
         first, last = max(start, kept.start), min(start + piece.shape[0], kept.stop)
         if first < last:
-            self._fill(name, first - kept.start, piece[first - start : last - start])
+            self.fill(name, first - kept.start, piece[first - start : last - start])
 
-    def _make(self, name: str, like: Tensor) -> Tensor:
+    def allocate(self, name: str, like: Tensor) -> Tensor:
         return torch.empty_like(like, device="cpu")
 
-    def _fill(self, name: str, row: int, rows: Tensor) -> None:
+    def fill(self, name: str, row: int, rows: Tensor) -> None:
         self._tensors[name][row : row + len(rows)] = rows
 
 
@@ -88,16 +88,16 @@ class Spool(Room):
         super().__init__(weights_only=weights_only)
         self._folder, self._files = folder, dict[str, Path]()
 
-    def _make(self, name: str, like: Tensor) -> Tensor:
+    def allocate(self, name: str, like: Tensor) -> Tensor:
         if like.nbytes < _LEAST_SPOOLED:
-            return super()._make(name, like)
+            return super().allocate(name, like)
         path = self._files.setdefault(name, self._folder / str(len(self._files)))
         return torch.from_file(str(path), shared=True, size=like.numel(), dtype=like.dtype).view(like.shape)
 
-    def _fill(self, name: str, row: int, rows: Tensor) -> None:
+    def fill(self, name: str, row: int, rows: Tensor) -> None:
         """Not through the mapping, whose pages would stay resident, and where a full disk is a signal."""
         if name not in self._files:
-            return super()._fill(name, row, rows)
+            return super().fill(name, row, rows)
         with self._files[name].open("r+b") as file:
             file.seek(row * rows[0].nbytes)
             file.write(shards.as_bytes(rows.reshape(-1).view(torch.uint8)))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from trainer import torch_private
 from trainer.distributed.group import Group
+from trainer.inspection.objects import is_writable
 
 
 class Buffers:
@@ -124,15 +125,6 @@ class Buffers:
         for run in self._runs:
             with torch.no_grad():
                 torch_private.foreach_copy_([targets[i] for i in run], [sources[i] for i in run])
-
-
-def is_writable(tensor: Tensor) -> bool:
-    """Any other can only be a constant."""
-    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_inference():
-        return False
-    return not any(
-        stride == 0 and length > 1 for stride, length in zip(tensor.stride(), tensor.shape, strict=True)
-    )
 
 
 def _latest(at_start: Tensor, encoded: Tensor, joint: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 from torch.optim.swa_utils import AveragedModel
 
 from tests.support.runs import assert_same_bits
+from tests.support.tasks.probe import Probe
 from tests.support.tasks.small import Tokens, tied_model
 from trainer.checkpoint.weights import read_weights, start_from
 from trainer.config.model import S3
@@ -103,3 +104,20 @@ def test_a_copy_of_the_model_starts_from_the_same_weights_or_is_named(make_run, 
     assert_same_bits(dict(task.average.module.state_dict()), weights)
     assert_same_bits(read_weights(run.folder.url, S3(), "key"), weights)
     assert [event["message"].split()[1] for event in run.events("task")] == ["task/loose"]
+
+
+def test_a_hugging_face_folder_may_have_obsolete_buffers_but_no_other_weights(tmp_path):
+    model, weights = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2).state_dict()
+    safetensors.torch.save_file(weights | {"rotary.inv_freq": torch.ones(1)}, tmp_path / "model.safetensors")
+    start_from(model, str(tmp_path), S3())
+    assert_same_bits(model.state_dict(), weights)
+    safetensors.torch.save_file(weights | {"third.weight": torch.ones(1)}, tmp_path / "model.safetensors")
+    with pytest.raises(ConfigError, match=r"third\.weight"):
+        start_from(model, str(tmp_path), S3())
+
+
+def test_a_run_gives_its_checkpoint_even_if_an_export_lies_in_its_folder(make_run):
+    (run := make_run(steps=2)).fit()
+    safetensors.torch.save_file({"stale": torch.ones(1)}, f"{run.folder.url}/model.safetensors")
+    start_from(model := Probe().model, run.folder.url, S3())
+    assert_same_bits(dict(model.state_dict()), run.state()["model"])

@@ -31,7 +31,8 @@ KILLED_IN = 7
 REFUSED_ON_SHARDS = {
     **{name: "joint_loss()" for name in IDIOMS if name.startswith("JointLoss")},
     **dict.fromkeys(("SecondOptimizer", "OwnObjectWithState"), "after_step() uses"),
-    **dict.fromkeys(("AverageSwappedInForEachBatch", "EmaThatStartsLate"), "copy the model"),
+    "AverageSwappedInForEachBatch": "outside its block",
+    "EmaThatStartsLate": "copy the model",
     **dict.fromkeys(("torch-Adafactor", "no-rate"), "Adafactor"),
     "torch-Rprop": "Rprop",
     "schedule-free-wrapper": "ScheduleFreeWrapper",

@@ -1,5 +1,7 @@
 """What cannot give the unsharded result is refused by name."""
 
+import io
+
 import pytest
 import torch
 from torch import nn
@@ -42,6 +44,23 @@ class Peeking(Stack):
         return hidden @ block.weight
 
 
+class Clamping(Stack):
+    def through(self, index, block, hidden, first_id):
+        block.weight.data = block.weight.data.clamp(-0.1, 0.1)
+        return block(hidden)
+
+
+class Measuring(Stack):
+    def through(self, index, block, hidden, first_id):
+        return block(hidden.to(block.weight.device)) * block.weight.detach().abs().sum().item()
+
+
+class Penalizing(Stack):
+    def through(self, index, block, hidden, first_id):
+        output = block(hidden.requires_grad_())
+        return output + torch.autograd.grad(output.square().sum(), hidden, create_graph=True)[0]
+
+
 class Keeping(Stack):
     def __init__(self):
         super().__init__()
@@ -77,7 +96,10 @@ class Remembering(Stack):
         ),
         (Factoring, "The optimizer Adafactor uses `linalg_vector_norm`"),
         (Writing, "A forward pass writes into scale.weight"),
-        pytest.param(Peeking, "only while it is being called", marks=pytest.mark.long),
+        (Measuring, "uses blocks.0.weight outside its block"),
+        pytest.param(Peeking, "uses blocks.0.weight outside its block", marks=pytest.mark.long),
+        pytest.param(Clamping, "uses blocks.0.weight outside its block", marks=pytest.mark.long),
+        pytest.param(Penalizing, "a gradient of a gradient", marks=pytest.mark.long),
         pytest.param(Keeping, "The loss uses blocks.0.weight through a reference", marks=pytest.mark.long),
         pytest.param(Remembering, "a copy of sharded weights at task/last", marks=pytest.mark.long),
     ],
@@ -134,6 +156,7 @@ def guarded(weight):
         lambda weight: weight.data.mul_(torch.ones(6, 4)),
         lambda weight: weight.data.normal_(),
         lambda weight: weight.data.tolist(),
+        lambda weight: torch.save({"weight": weight.detach()}, io.BytesIO()),
         lambda weight: torch._foreach_norm([torch.zeros_like(weight)]),
     ],
 )
@@ -142,6 +165,15 @@ def test_whatever_would_notice_that_rows_are_missing_is_refused(use):
     weight.grad = torch.ones(3, 4)
     with pytest.raises(ConfigError, match="The hook uses"), guarded(weight):
         use(weight)
+
+
+def test_rows_of_unlike_tensors_do_not_meet():
+    weight, factor = torch.ones(3, 4), torch.ones(1)
+    with (
+        pytest.raises(ConfigError, match="another shape"),
+        Rows().guarded({weight: 6, factor: 1}, "", reads=True),
+    ):
+        weight.mul_(factor)
 
 
 def test_elementwise_work_goes_through_and_sees_the_whole_shape():

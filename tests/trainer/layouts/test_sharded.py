@@ -193,3 +193,37 @@ def test_autocasts_copies_of_a_blocks_weights_do_not_pile_up(make_run):
     sharded.spec["args"] = {}
     assert_same_run(train_on(2, 2, sharded, Hoarding), whole)
     assert [run.history()[0]["terms"]["held"] for run in (whole, sharded)] == [3 * 64 * 64 * 2, 0]
+
+
+class WithTeachers(Task):
+    """No state holds the one whose buffer cannot be written to, and a checkpoint may lack the other."""
+
+    def __init__(self, added):
+        self.model, self.constant = nn.Linear(4, 4), nn.Linear(4, 4).requires_grad_(False)
+        self.constant.register_buffer("ones", torch.ones(1).expand(4))
+        self.train_data = TensorDataset(torch.randn(20, 4))
+        self.added = nn.Linear(4, 4).requires_grad_(False) if added else torch.tanh
+
+    def loss(self, batch, source):
+        return (self.model(batch[0]) - self.added(self.constant(batch[0]))).square().mean()
+
+
+def test_a_module_that_the_incoming_state_lacks_keeps_the_weights_that_it_was_built_with(make_run):
+    whole, sharded = (make_run(steps=2, train={"schedule": {"name": "constant"}}) for _ in range(2))
+    for run in (whole, sharded):
+        run.fit_task(WithTeachers, added=False)
+        run.spec["args"] = {"added": True}
+        run.change(train={"duration": "4 steps"})
+    whole.fit_task(WithTeachers, added=True)
+    assert_same_run(train_on(2, 2, sharded, WithTeachers), whole)
+
+
+@LONG
+def test_a_compiled_loss_matches_the_unsharded_run(make_run):
+    whole, sharded = (
+        make_run(steps=3, train={"bitwise": False, "optimizer": {"name": "sgd"}}) for _ in range(2)
+    )
+    whole.fit_task(Plain)
+    sharded.spec["args"] = {}
+    sharded.change(train={"compile": True})
+    torch.testing.assert_close(train_on(2, 2, sharded, Plain).state(), whole.state(), rtol=1e-4, atol=1e-5)

@@ -20,8 +20,8 @@ from trainer.offline.restoring import export_pretrained
 from trainer.recipes.language.task import LanguageModel
 from trainer.run.catalog import Catalog
 
-CAP = 1100 * 2**20
-"""Beyond what the process has mapped when it begins to build the task."""
+CAP = 1200 * 2**20
+"""Beyond what the process has mapped once it has imported its libraries."""
 LARGE = {"hidden_size": 512, "intermediate_size": 1376, "num_hidden_layers": 28, "head_dim": 256}
 
 
@@ -69,12 +69,12 @@ def test_weights_scores_previews_and_the_export_are_the_unsharded_ones(
         )
 
 
-class Capped(LanguageModel):
-    def __init__(self, **arguments):
-        mapped = int(re.search(r"VmData:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
-        resource.setrlimit(resource.RLIMIT_DATA, (mapped + CAP,) * 2)
-        super().__init__(**arguments)
+def cap_memory():
+    mapped = int(re.search(r"VmData:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+    resource.setrlimit(resource.RLIMIT_DATA, (mapped + CAP,) * 2)
 
+
+class Metered(LanguageModel):
     def after_step(self, step):
         """Notes the memory of all tensors of numbers, once there are moments."""
         if step == 1:
@@ -95,13 +95,13 @@ def test_four_workers_train_under_a_memory_cap_at_which_the_unsharded_run_fails(
     whole, sharded = (recipe_run(make_run, arguments, shards, steps=2, train=train) for shards in (1, 4))
     for run in (whole, sharded):
         run.change(env={"NOTES": str(run.notes)})
-    assert fit_on(1, Capped, whole.spec) == [1]
+    assert fit_on(1, Metered, whole.spec, cap_memory) == [1]
     (failure,) = whole.folder.latest_submission().failures()
     assert all(
         words in failure.message for words in ("allocate memory", "train.shards", "train.micro_batch_size")
     )
 
-    assert fit_on(4, Capped, sharded.spec) == [0] * 4
+    assert fit_on(4, Metered, sharded.spec, cap_memory) == [0] * 4
     saved = sharded.state()
     state = 4 * sum(one["exp_avg"].nbytes for one in saved["optimizer"].values())
     held = [int(path.read_text()) for path in sharded.notes.iterdir()]

@@ -1,5 +1,6 @@
 """One parameter's rows. FSDP has them during a pass, and the task's own parameter at all other times."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +12,12 @@ from trainer import torch_private
 from trainer.errors import ConfigError
 from trainer.layouts.initial import Place
 from trainer.tensors import digests
+
+_VIEWS = {"data", "T", "mT", "H", "mH", "real", "imag"}
+_QUESTIONS = {
+    *("size", "dim", "ndimension", "numel", "nelement", "stride", "element_size", "__len__", "__hash__"),
+    *("is_floating_point", "is_complex", "is_contiguous", "get_device", "requires_grad_"),
+}
 
 
 class Loan:
@@ -41,6 +48,8 @@ class Loan:
             self.rows, mesh, [Shard(0)], shape=self._shape, stride=self.current.stride()
         )
         self._sharded = _hooked(nn.Parameter(rows, requires_grad=False), after=_drop_gradient)
+        self._sharded.__class__ = _untouchable(DTensor)
+        vars(self._sharded)["name_in_model"] = self.name
 
     def follow_changes(self) -> None:
         """Those that a hook or an optimizer has made since the last pass."""
@@ -104,6 +113,29 @@ class Loan:
     def _mark_gradient(self, whole: Tensor) -> None:
         if whole.grad is not None:
             self._has_gradient, whole.grad = True, whole.grad.to_dense()
+
+
+@functools.cache
+def _untouchable(base: type) -> type:
+    """For what a layer holds while its block is not running. It answers questions, but gives no number away.
+
+    torch's own class would work on the rows, which only some workers do, and `item` would give a part's sum.
+    """
+
+    def torch_function(_: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_attribute = func.__name__ in ("__get__", "__set__")
+        if (func.__self__.__name__ in _VIEWS) if is_attribute else (func.__name__ not in _QUESTIONS):
+            given = torch_private.tree_leaves((args, kwargs))
+            name = next(vars(one)["name_in_model"] for one in given if isinstance(one, base))
+            raise ConfigError(
+                f"The task uses {name} outside its block. Under train.shards, a block has its weights only "
+                "while it is being called. Change weights in after_step(), and in train.blocks name only "
+                "layers whose weights nothing else reads."
+            )
+        with torch_private.without_subclasses():
+            return func(*args, **(kwargs or {}))
+
+    return type("Ungathered", (base,), {"__torch_function__": classmethod(torch_function), "__slots__": ()})
 
 
 def _drop_gradient(parameter: Tensor) -> None:

@@ -11,7 +11,6 @@ import torch
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
 
 from trainer.errors import ConfigError, extra
-from trainer.process.loading import SHARDS_BEING_BUILT_FOR
 from trainer.recipes.language.unfilled import shallow, unfilled
 from trainer.text import decode
 
@@ -42,8 +41,13 @@ def load_tokenizer(name: str, template: Path | None) -> Any:
     return tokenizer
 
 
-def load_model(name: str, changes: Mapping[str, Any], lora: Lora | None, *, pretrained: bool) -> Any:
-    """In fp32 whatever it was saved in, since small updates vanish in 16-bit weights."""
+def load_model(
+    name: str, changes: Mapping[str, Any], lora: Lora | None, *, pretrained: bool, shards: int | None = None
+) -> Any:
+    """In fp32 whatever it was saved in, since small updates vanish in 16-bit weights.
+
+    With `shards`, the trainer is going to fill what is left on the meta device.
+    """
     if lora and not pretrained:
         raise ConfigError("args.lora would freeze random weights. Remove it, or set args.pretrained.")
     if lora and (lost := [key for key in changes if "drop" not in key]):
@@ -63,7 +67,7 @@ def load_model(name: str, changes: Mapping[str, Any], lora: Lora | None, *, pret
             config.layer_types = list(
                 itertools.islice(itertools.cycle(config.layer_types), config.num_hidden_layers)
             )
-        adapter_seed, shards = int(torch.randint(2**62, ())), SHARDS_BEING_BUILT_FOR.get()
+        adapter_seed = int(torch.randint(2**62, ()))
         if shards is None or (pretrained and shards == 1):
             model = _whole(name if pretrained else None, config)
         else:
@@ -136,7 +140,8 @@ def _with_adapter(model: Any, lora: Lora, seed: int) -> Any:
         model = get_peft_model(model, settings := LoraConfig(**options))
     # Drawn again, since peft leaves them on the meta device if the base is there.
     torch.manual_seed(seed)
-    for layer in (one for one in model.modules() if isinstance(one, LoraLayer)):
+    layers: list[Any] = [one for one in model.modules() if isinstance(one, LoraLayer)]
+    for layer in layers:
         for matrix in (*layer.lora_A.values(), *layer.lora_B.values()):
             matrix.to_empty(device="cpu").reset_parameters()
         for matrices in (layer.lora_embedding_A, layer.lora_embedding_B):

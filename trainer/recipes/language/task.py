@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from trainer.errors import ConfigError
+from trainer.process.loading import SHARDS_BEING_BUILT_FOR
 from trainer.recipes.arguments import checked
 from trainer.recipes.language.chat import Chats, Conversations
 from trainer.recipes.language.models import Lora, load_model, load_tokenizer, refuse_attention_across
@@ -49,7 +50,9 @@ class LanguageModel(Task):
     ) -> None:
         self.tokenizer = load_tokenizer(tokenizer or model, chat_template)
         adapter = Lora(r=lora) if isinstance(lora, int) else lora
-        self.model = load_model(model, config or {}, adapter, pretrained=pretrained)
+        # A subclass's own `__init__` may go on to change the weights, and so must find them there.
+        shards = SHARDS_BEING_BUILT_FOR.get() if type(self).__init__ is LanguageModel.__init__ else None
+        self.model = load_model(model, config or {}, adapter, pretrained=pretrained, shards=shards)
         if activation_checkpointing:
             if not self.model.supports_gradient_checkpointing:
                 raise ConfigError(f"args.activation_checkpointing: transformers has none for {model}.")

@@ -31,7 +31,7 @@ def unfilled(config: Any, name: str | None) -> Any:
             return None
         return nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
 
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)  # type: ignore[no-untyped-call]
     if name:
         _find_values(model, name)

@@ -11,9 +11,8 @@ from trainer.checkpoint.weights import load_weights
 from trainer.errors import ConfigError
 from trainer.inspection.generators import GeneratorState, is_own_generator
 from trainer.inspection.hooks import overrides, takes
-from trainer.inspection.objects import is_metric
+from trainer.inspection.objects import is_constant, is_metric
 from trainer.task import Task
-from trainer.training.buffers import is_writable
 from trainer.training.saved.model import parameters_of
 from trainer.training.saved.optimizer import OptimizerState, is_optimizer
 from trainer.training.saved.values import placed_like
@@ -29,7 +28,7 @@ class Attributes:
         self._elsewhere = {
             id(one): one for one in (task, *task.model.modules(), *task.model.parameters(), *saved_elsewhere)
         }
-        found = {name: one for name, one in self._find(vars(task)).items() if not _is_constant(one)}
+        found = {name: one for name, one in self._find(vars(task)).items() if not is_constant(one)}
         self._kinds = {name: type(one) for name, one in found.items()}
         self.late_copies: list[str] = []
         """Copies of the model that a hook has made, as for a moving average that starts late."""
@@ -76,7 +75,7 @@ class Attributes:
         yield
         new = self._find({name: value for name, value in vars(task).items() if value is not before.get(name)})
         for name, one in new.items() if not overrides(task, "state_dict") else ():
-            if name in self.late_copies or self._kinds.get(name) is type(one) or _is_constant(one):
+            if name in self.late_copies or self._kinds.get(name) is type(one) or is_constant(one):
                 continue
             is_copy = (
                 type(one) is type(task.model) and one.state_dict().keys() == task.model.state_dict().keys()
@@ -117,18 +116,6 @@ class Attributes:
             elif _has_state(value):
                 found[f"{prefix}{key}"] = value
         return found
-
-
-def _is_constant(value: Any) -> bool:
-    """A frozen module that could not be written to, such as a quantized teacher."""
-    if not isinstance(value, nn.Module) or any(
-        one.requires_grad and not one.is_inference() for one in value.parameters()
-    ):
-        return False
-    entries = (
-        one for entry in value.state_dict().values() for one in (entry if type(entry) is tuple else [entry])
-    )
-    return any(isinstance(one, Tensor) and not is_writable(one) for one in entries)
 
 
 def _has_state(value: Any) -> bool:
