@@ -23,6 +23,7 @@ train:
   batch_size: 1024
   micro_batch_size: 4
   precision: bf16
+  shards: 8  # Each node holds one copy.
   optimizer: {name: adamw, lr: 5e-4, betas: [0.9, 0.95], weight_decay: 0.1}
   schedule: {name: cosine, warmup: 2B tokens}
   clip_grad_norm: 1.0

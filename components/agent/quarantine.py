@@ -123,14 +123,15 @@ class Quarantine:
 
     def _is_dispensable(self) -> bool:
         submission, resources = self._submission, self._submission.config.resources
-        if (submission.requests().nodes or resources.nodes.max) - len(self.others()) > resources.nodes.min:
+        fewest = submission.config.fewest_nodes
+        if (submission.requests().nodes or resources.nodes.max) - len(self.others()) > fewest:
             return True
         # The scheduler may have replaced those that were set aside.
         progress = submission.progress()
         return (
             progress is not None
             and budget.goes_on_regardless(progress, time.time(), submission.storage.refresh_seconds)
-            and progress.world_size > resources.nodes.min * resources.workers_per_node
+            and progress.world_size > fewest * resources.workers_per_node
         )
 
     def _is_own(self, record: BadNode) -> bool:

@@ -58,6 +58,8 @@ def scale_command(run: str, nodes: int) -> None:
             f"{nodes} is outside resources.nodes, which is {allowed}. "
             "To change that, cancel the run and submit it again."
         )
+    if nodes < (fewest := submission.config.fewest_nodes):
+        raise ConfigError(f"The run needs {fewest} nodes to hold its train.shards.")
     find_scheduler(submission.record.scheduler).scale(submission, handle, nodes)
     submission.request(nodes=nodes)
     print(f"Scaling {status.name} to {nodes} nodes.")

@@ -8,6 +8,7 @@ from launcher.testing import SchedulerConformance
 from launcher.testing.site import undisturbed_weights
 from tests.cluster.testbeds import ray_network
 from tests.support.runs import wait_until
+from tests.support.sharded_runs import test_two_nodes_that_hold_a_shard_each_end_like_one_undisturbed_worker  # noqa: F401
 
 pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("hosts"), pytest.mark.timeout(1800)]
 

@@ -15,6 +15,7 @@ from launcher.testing import SchedulerConformance
 from launcher.testing.site import undisturbed_weights
 from tests.cluster.testbeds import slurm_cluster
 from tests.support.runs import signal_family, wait_until
+from tests.support.sharded_runs import test_two_nodes_that_hold_a_shard_each_end_like_one_undisturbed_worker  # noqa: F401
 from trainer.run.folder import RunFolder
 from trainer.run.journal import read_events
 from trainer.run.records import BadNode

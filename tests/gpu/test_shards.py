@@ -2,10 +2,13 @@
 
 import json
 
+import pytest
+
 from launcher.gpus import visible_gpus
 from tests.gpu.device import ON_GPU, RESOURCES, assert_is_the_device
 
 
+@pytest.mark.long
 def test_a_sharded_transformer_survives_a_drill_with_the_same_bits(make_run, monkeypatch, record_property):
     monkeypatch.setattr("tests.support.runs.PATIENCE", 420)
     train = {"shards": 2, "precision": "bf16", "ema": 0.9}

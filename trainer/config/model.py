@@ -448,6 +448,11 @@ class RunConfig(Section):
     def run_url(self) -> str:
         return f"{self.storage.rstrip('/')}/{self.name}"
 
+    @property
+    def fewest_nodes(self) -> int:
+        """With which the run can train."""
+        return self.resources.nodes.min
+
     def secrets(self) -> dict[str, str]:
         """What `stored` leaves out, as variables for a scheduler to pass another way."""
         webhook = {WEBHOOK_VARIABLE: self.notify.webhook} if self.notify.webhook else {}
@@ -468,6 +473,10 @@ class Config(RunConfig):
     checkpoint: Checkpoint = Checkpoint()
     logging: Logging = Logging()
     streaming: Streaming = Streaming()
+
+    @property
+    def fewest_nodes(self) -> int:
+        return max(self.resources.nodes.min, -(-self.train.shards // self.resources.workers_per_node))
 
     @property
     def entry_file(self) -> Path | None:

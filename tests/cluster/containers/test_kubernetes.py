@@ -14,6 +14,7 @@ from tests.cluster.containers.gated_runs import (
 )
 from tests.cluster.containers.testbed import SUBMITTER
 from tests.support.runs import wait_until
+from tests.support.sharded_runs import test_two_nodes_that_hold_a_shard_each_end_like_one_undisturbed_worker  # noqa: F401
 
 pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("containers"), pytest.mark.timeout(1500)]
 

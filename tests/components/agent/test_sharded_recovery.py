@@ -125,12 +125,13 @@ def test_the_only_holder_of_a_shard_saves_when_it_gets_notice_and_else_costs_ste
         held=True,
         steps=18,
         args=TRANSFORMER | {"faults": faults},
-        resources={"nodes": 2},
+        resources={"nodes": "1-2"},
         train={"shards": 2},
         recovery=recovery,
     )
     run.start()
     run.wait_for_step(12)
+    assert "needs 2 nodes" in run.launcher("scale", 1, expect=2).stderr
     signal_family(run.agents()["node1"], signal.SIGTERM)
     run.wait_for(lambda: run.events("restored"), "the resume")
     run.finish()

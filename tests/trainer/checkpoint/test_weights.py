@@ -11,6 +11,7 @@ from tests.support.tasks.small import Tokens, tied_model
 from trainer.checkpoint.weights import read_weights, start_from
 from trainer.config.model import S3
 from trainer.errors import ConfigError
+from trainer.storage import open_storage
 
 
 def without_the_tied_copy(weights, path):
@@ -121,3 +122,12 @@ def test_a_run_gives_its_checkpoint_even_if_an_export_lies_in_its_folder(make_ru
     safetensors.torch.save_file({"stale": torch.ones(1)}, f"{run.folder.url}/model.safetensors")
     start_from(model := Probe().model, run.folder.url, S3())
     assert_same_bits(dict(model.state_dict()), run.state()["model"])
+
+
+def test_a_hugging_face_folder_in_a_bucket_is_read_by_range(moto_bucket):
+    model, weights = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2).state_dict()
+    open_storage(folder := f"{moto_bucket.url}/model").write(
+        "model.safetensors", safetensors.torch.save(weights)
+    )
+    start_from(model, folder, S3())
+    assert_same_bits(model.state_dict(), weights)
