@@ -1,6 +1,7 @@
 """torch's private names stay in one module, and work. `make test-torch` runs this under other versions."""
 
 import ast
+import contextlib
 import copy
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,9 @@ from torch.utils.data import DataLoader
 
 from trainer import torch_private
 from trainer.distributed.group import Group
+from trainer.errors import ConfigError
+from trainer.layouts.elementwise import Rows
+from trainer.layouts.fsdp.engine import Engine
 
 ROOT = Path(__file__).parents[2]
 MINUTE = timedelta(minutes=1)
@@ -129,3 +133,45 @@ def test_nccl_has_what_is_asked_of_it():
         }
         assert used <= set(dir(dist.ProcessGroupNCCL))
         assert {"cudaHostRegister", "cudaHostUnregister"} <= set(dir(torch._C._cudart))
+
+
+def test_fsdp_runs_a_pass_on_our_collectives_or_is_refused_for_its_age():
+    def engine_for(model, shard):
+        shapes = {one: one.shape for one in model.parameters()}
+        for one in shapes:
+            torch_private.set_data(one, one.detach().chunk(2)[shard].clone())
+        return Engine([model], {model[0]: "first"}, shapes, shards=2, device=torch.device("cpu"), casts=True)
+
+    def member(rank):
+        def connect(part, name, *_):
+            where = (dist.PrefixStore(name, store), part.rank, part.size, "127.0.0.1")
+            part.backend = torch_private.gloo_backend(*where, connect_timeout=MINUTE, timeout=MINUTE)
+
+        (group := Group(rank=rank, size=2)).split(2, connect)
+        engine, model, found = engines[rank], models[rank], {}
+        engine.replica.attach(group, contextlib.nullcontext)
+        engine.sink = lambda _, __, columns: found.update(
+            {one: part.clone() for one, part in columns.items()}
+        )
+        with engine.together(alike=True), engine.turn():
+            engine.run(lambda: model(inputs).sum()).backward()
+        model.load_state_dict(model.state_dict())
+        with Rows().guarded({model[0].weight: 4}, "", reads=True):
+            assert (model[0].weight * 2).shape == (4, 4)
+        return [found[one].flatten() for one in model.parameters()]
+
+    plain, inputs, store = (
+        nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2)),
+        torch.randn(3, 4),
+        dist.HashStore(),
+    )
+    models = [copy.deepcopy(plain) for _ in range(2)]
+    if torch.__version__ < "2.13":
+        with pytest.raises(ConfigError, match=r"needs torch 2\.13"):
+            engine_for(models[0], 0)
+        return
+    engines = list(map(engine_for, models, range(2)))
+    plain(inputs).sum().backward()
+    with ThreadPoolExecutor(2) as threads:
+        for gradients in threads.map(member, range(2)):
+            torch.testing.assert_close(gradients, [one.grad.flatten() for one in plain.parameters()])
