@@ -97,7 +97,8 @@ class Ailing(Task):
     def after_step(self, step):
         weight = self.model[2].weight.detach()
         if self.has("unseeded noise"):
-            weight += 0.01 * np.random.default_rng().normal()
+            # A number for each weight, or two workers' draws would now and then agree within rounding.
+            weight += 0.01 * torch.from_numpy(np.random.default_rng().normal(size=weight.shape)).to(weight)
         if step == 12 and self.has("flipped bit"):
             weight.view(torch.int32)[0, 0] ^= 1 << 22
         if step == 12 and self.has("last bit"):

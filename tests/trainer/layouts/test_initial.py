@@ -71,7 +71,9 @@ def test_the_weights_are_each_layers_own_and_the_same_at_any_number_of_shards(ma
     assert (terms["gap"], terms["ramp"]) == (0, pytest.approx(48))
 
 
-@pytest.mark.parametrize("origin", ["folder", pytest.param("file", marks=pytest.mark.long), "run"])
+@pytest.mark.parametrize(
+    "origin", ["folder", *(pytest.param(one, marks=pytest.mark.long) for one in ("file", "run"))]
+)
 def test_init_from_fills_the_shards_and_the_models_copy(make_run, tmp_path, origin):
     weights = {name: torch.rand_like(one.float()).to(one) for name, one in Network().state_dict().items()}
     del weights["head.weight"]

@@ -95,6 +95,7 @@ def test_a_run_resumes_at_any_number_of_shards_and_can_be_exported_and_evaluated
     assert_same_bits(run.state(), run.undisturbed().state())
 
 
+@LONG
 def test_a_damaged_shard_sends_all_workers_to_the_checkpoint_before(make_run):
     run = make_run(
         steps=4,
