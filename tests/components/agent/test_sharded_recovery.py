@@ -117,7 +117,7 @@ def test_with_one_replica_each_kill_sends_the_run_back_to_its_checkpoint(make_ru
     assert [row["step"] for row in run.history()] == [5, 10, 15, 20]
 
 
-@pytest.mark.services
+@pytest.mark.long
 def test_the_only_holder_of_a_shard_saves_when_it_gets_notice_and_else_costs_steps(make_run):
     faults = [{"at": "backward", "step": 16, "do": "kill"}]
     recovery = {"heartbeat_timeout": "3s", "join_window": "1s"}

@@ -88,7 +88,7 @@ class Metered(LanguageModel):
             Path(os.environ["NOTES"], str(os.getpid())).write_text(str(sum(memory.values())))
 
 
-@pytest.mark.services
+@pytest.mark.long
 def test_four_workers_train_under_a_memory_cap_at_which_the_unsharded_run_fails(make_run, arguments):
     arguments |= {"pretrained": False, "config": LARGE}
     train = {"bitwise": False, "batch_size": 4, "micro_batch_size": 1}
