@@ -228,3 +228,13 @@ def test_a_compiled_loss_matches_the_unsharded_run(make_run):
     sharded.spec["args"] = {}
     sharded.change(train={"compile": True})
     torch.testing.assert_close(train_on(2, 2, sharded, Plain).state(), whole.state(), rtol=1e-4, atol=1e-5)
+
+
+@LONG
+def test_a_fork_may_have_another_number_of_shards(make_run):
+    run = make_run(steps=4, args=TRANSFORMER, train={"shards": 2}, resources={"workers": 2})
+    run.change(checkpoint={"permanent_every": "2 steps"})
+    run.submit()
+    changes = ("--set", "train.shards=3", "--set", "resources.workers=3")
+    run.launcher("fork", "--name", "fork", "--checkpoint", 2, *changes)
+    assert compare(run.folder.url, f"{run.spec['storage']}/fork")["differing"] == []

@@ -109,3 +109,14 @@ def test_four_workers_train_under_a_memory_cap_at_which_the_unsharded_run_fails(
     print(f"The state has {state / 2**20:.0f} MiB, and workers hold {[round(one / 2**20) for one in held]}")
     assert saved["step"] == 2 and state > CAP
     assert [*held, estimate] == pytest.approx([state / 4] * 5, rel=0.15)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("lora", "words"),
+    [({"use_dora": True}, "use_dora"), ({"modules_to_save": ["norm"]}, "made from pretrained weights")],
+)
+def test_an_adapter_that_starts_from_the_whole_weights_is_refused(make_run, arguments, lora, words):
+    run = recipe_run(make_run, arguments | {"lora": lora}, 2, steps=2)
+    assert fit_on(2, LanguageModel, run.spec) == [1, 1]
+    assert words in run.status().error.message
