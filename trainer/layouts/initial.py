@@ -44,6 +44,11 @@ def places_in(*modules: nn.Module) -> dict[Tensor, list[Place]]:
     return found
 
 
+def put_in(places: Collection[Place], tensor: Tensor) -> None:
+    for layer, name in places:
+        setattr(layer, name, tensor)
+
+
 class InitialWeights:
     """It fills the buffers at once, since every worker needs them whole."""
 
@@ -61,9 +66,9 @@ class InitialWeights:
         self._draw(buffers, values.__setitem__)
         for buffer, value in values.items():
             self._stand_ins[value] = self._stand_ins[buffer]
-            _put(places[buffer], value)
+            put_in(places[buffer], value)
             for twin in self._twins.get(buffer, ()):
-                _put(places[twin], value.clone())
+                put_in(places[twin], value.clone())
 
     def deliver(self, keep: Keep) -> None:
         """The parameters'. Those that `train.init_from` is going to replace are zeros."""
@@ -80,7 +85,7 @@ class InitialWeights:
         elif not stored:
             self._draw(self._shapes, keep_all)
         elif new := [
-            name for name, one in self._model.named_parameters() if one in self._shapes.keys() - stored
+            name for name, one in self._model.named_parameters() if one in self._shapes and one not in stored
         ]:
             raise ConfigError(
                 f"The model's {new[0]} was made from pretrained weights before those were read. Save the "
@@ -105,12 +110,12 @@ class InitialWeights:
                 for tensor in piece:
                     like = self._stand_ins[tensor]
                     unset = torch.full([like.nbytes], _UNSET, dtype=torch.uint8)
-                    _put(places[tensor], _like(like, unset.view(like.dtype).view(like.shape)))
+                    put_in(places[tensor], _like(like, unset.view(like.dtype).view(like.shape)))
                 self._reset(paths[owner], {paths[one.layer] for tensor in piece for one in places[tensor]})
                 for tensor in piece:
                     value = getattr(owner, name := places[tensor][0].name).detach()
                     _refuse_unset(value, f"{paths[owner]}.{name}".lstrip("."), owner)
-                    _put(places[tensor], self._stand_ins[tensor])
+                    put_in(places[tensor], self._stand_ins[tensor])
                     keep(tensor, value)
 
     def _reset(self, piece: str, owners: Collection[str]) -> None:
@@ -135,11 +140,11 @@ class InitialWeights:
         """A parent's reset then changes nothing but the one layer that is whole."""
         try:
             for tensor, some in places.items():
-                _put(some, self._stand_ins[tensor])
+                put_in(some, self._stand_ins[tensor])
             yield
         finally:
             for tensor, some in places.items():
-                _put(some, tensor)
+                put_in(some, tensor)
 
 
 def _twins_on_meta(task: Task) -> dict[Tensor, list[Tensor]]:
@@ -187,8 +192,3 @@ def _is_within(path: str, outer: str) -> bool:
 
 def _like(model: Tensor, data: Tensor) -> Tensor:
     return nn.Parameter(data, model.requires_grad) if isinstance(model, nn.Parameter) else data
-
-
-def _put(places: Collection[Place], tensor: Tensor) -> None:
-    for layer, name in places:
-        setattr(layer, name, tensor)

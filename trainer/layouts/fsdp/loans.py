@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from trainer import torch_private
 from trainer.errors import ConfigError
-from trainer.layouts.initial import Place
+from trainer.layouts.initial import Place, put_in
 from trainer.tensors import digests
 
 _VIEWS = {"data", "T", "mT", "H", "mH", "real", "imag"}
@@ -39,7 +39,7 @@ class Loan:
     def stand_in(self) -> None:
         """For FSDP to wrap."""
         empty = torch.empty(self._shape, dtype=self.rows.dtype, device="meta")
-        self._put(nn.Parameter(empty, self.parameter.requires_grad))
+        put_in(self._places, nn.Parameter(empty, self.parameter.requires_grad))
 
     def wrapped(self, mesh: Any) -> None:
         from torch.distributed.tensor import DTensor, Shard
@@ -66,7 +66,7 @@ class Loan:
         for one in self._lent():
             one.requires_grad_(self._was_trained)
         self.parameter.data = self._void
-        self._put(self._sharded)
+        put_in(self._places, self._sharded)
 
     def gathered(self) -> None:
         if self._whole is None:
@@ -96,14 +96,10 @@ class Loan:
                 self.parameter.requires_grad_(one.requires_grad)
         self.parameter.grad, self._has_gradient = None, False
         self.parameter.data = self.rows
-        self._put(self.parameter)
+        put_in(self._places, self.parameter)
 
     def _lent(self) -> list[Tensor]:
         return [self._sharded] if self._whole is None else [self._sharded, self._whole]
-
-    def _put(self, parameter: Tensor) -> None:
-        for layer, name in self._places:
-            setattr(layer, name, parameter)
 
     def _through_own_hooks(self, gradient: Tensor) -> Tensor:
         for hook in torch_private.gradient_hooks(self.parameter):

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from trainer.checkpoint.weights import load_weights, plain_name, with_plain_names
+from trainer.devices.runtime import named_modules_of
 from trainer.run.identity import refuse_changes
 from trainer.task import Task
 from trainer.training.saved.values import evolved
@@ -44,7 +45,7 @@ class ModelState:
         }
 
     def _layers(self) -> dict[str, nn.Module]:
-        modules = _attributes(self._task, nn.Module).items()
+        modules = named_modules_of(self._task).items()
         return {
             plain_name(name): layer for top, one in modules for name, layer in one.named_modules(prefix=top)
         }
@@ -56,12 +57,7 @@ def shapes_of(weights: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def parameters_of(task: Task) -> dict[str, nn.Parameter]:
-    found = _attributes(task, nn.Parameter)
-    for top, module in _attributes(task, nn.Module).items():
+    found = {name: value for name, value in vars(task).items() if isinstance(value, nn.Parameter)}
+    for top, module in named_modules_of(task).items():
         found |= {plain_name(name): parameter for name, parameter in module.named_parameters(top)}
     return found
-
-
-def _attributes(task: Task, kind: type) -> dict[str, Any]:
-    values = {"model": task.model} | vars(task)
-    return {name: value for name, value in values.items() if isinstance(value, kind)}
