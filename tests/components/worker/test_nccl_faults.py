@@ -51,7 +51,8 @@ def test_a_newcomer_that_is_slower_than_every_timeout_breaks_no_group(make_run):
         """
         def loss(self, batch, source, real=Probe.loss):
             # Not in its warm-up, which is at step 0. It stands for one that compiles again in the group.
-            if self.step and vars(self).setdefault("first_step", self.step) > 4:
+            # The first workers begin at step 1. A quick replacement begins where the lost one ended.
+            if self.step and vars(self).setdefault("first_step", self.step) > 1:
                 self.misbehave("compiling", None)
             return real(self, batch, source)
 
