@@ -132,6 +132,14 @@ def test_a_layout_without_redundancy_is_warned_of(make_run):
     assert run.launcher("validate", "--set", "resources.nodes=4").stderr == ""
 
 
+def test_shards_on_however_many_gpus_there_are_count_only_at_submit(make_run, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    run = make_run(train={"shards": 4}, resources={"gpus": "auto"})
+    assert run.launcher("validate").stderr == ""
+    assert "at most 2 workers" in run.launcher("validate", "--set", "resources.workers=2", expect=2).stderr
+    assert "at most 1 worker." in run.submit(expect=2).stderr
+
+
 def test_processes_that_cannot_wait_as_spares_must_come_in_whole_replicas(tmp_path):
     with pytest.raises(ConfigError, match=r"train\.shards is 2, but this job has 1 worker"):
         fit(
