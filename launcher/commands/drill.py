@@ -11,7 +11,7 @@ import click
 from launcher.commands.observe import json_option, set_option
 from launcher.commands.start import spec_argument
 from launcher.drill.faults import AILMENTS, ALL_FAULTS, COMMON_FAULTS, FLIPS, FaultResult
-from launcher.drill.rehearsal import Findings, choose_faults, drill, gpus_for, shards_of
+from launcher.drill.rehearsal import Findings, choose_faults, drill, gpus_for
 from launcher.spec.model import load_spec
 from launcher.views import display
 
@@ -53,7 +53,7 @@ def drill_command(
     It exits with 0 if no step was lost and the weights, all other state and the scores match in every bit.
     """
     spec = load_spec(spec_path, overrides)
-    shards, impossible = shards_of(spec), dict[str, str]()
+    shards, impossible = spec.shards, dict[str, str]()
     if (
         spec.train and spec.train.compile
     ):  # Without the same bits, a flipped one cannot be told from rounding.

@@ -63,10 +63,6 @@ def choose_faults(kinds: Sequence[str], count: int, seed: int) -> list[str]:
     return [fault for faults in rounds for fault in faults][:count]
 
 
-def shards_of(spec: Spec) -> int:
-    return spec.train.shards if spec.train else 1
-
-
 def gpus_for(spec: Spec, nodes: int) -> list[str]:
     """One for each node, if the spec wants any and the box has some. Where they are too few, nodes share."""
     present = LocalScheduler().local_gpus() if spec.resources.gpus else []
@@ -88,7 +84,7 @@ def drill(
     with tempfile.TemporaryDirectory(prefix="launcher-drill-", ignore_cleanup_errors=True) as scratch:
         values: dict[str, Any] = _shortened(spec, steps, nodes) | {"storage": scratch}
         values["resources"] = {"nodes": f"1-{nodes}", "gpus": int(bool(gpus))}
-        calm = values | {"name": "calm", "resources": values["resources"] | {"nodes": shards_of(spec)}}
+        calm = values | {"name": "calm", "resources": values["resources"] | {"nodes": spec.shards}}
         reference = _finish(*_start(calm, workdir, _Quiet(gpus)))
 
         notes = drill_notes.DrillNotes(Path(scratch))

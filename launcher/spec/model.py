@@ -93,6 +93,10 @@ class Spec(RunConfig):
             raise PydanticKnownError("missing")
         return value
 
+    @property
+    def shards(self) -> int:
+        return self.train.shards if self.train else 1
+
     def stored(self) -> dict[str, Any]:
         left_out = ("extends", "sweep", *(TASK_KEYS if self.script else ()))
         return {key: value for key, value in super().stored().items() if key not in left_out}

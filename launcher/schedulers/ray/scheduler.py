@@ -29,7 +29,7 @@ WAITING = "Ray is waiting for room for the workers, or starting them"
 
 class RayScheduler(Scheduler):
     def check(self, launch: Launch) -> None:
-        resources, shards = launch.spec.resources, launch.spec.train.shards if launch.spec.train else 1
+        resources, shards = launch.spec.resources, launch.spec.shards
         is_fixed = resources.nodes.min == resources.nodes.max
         if shards > 1 and (resources.most_workers % shards or not is_fixed):
             raise ConfigError(
