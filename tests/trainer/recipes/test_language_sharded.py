@@ -69,6 +69,20 @@ def test_weights_scores_previews_and_the_export_are_the_unsharded_ones(
         )
 
 
+class Halved(LanguageModel):
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+        self.model.get_input_embeddings().weight.data /= 2
+
+
+@pytest.mark.long
+def test_a_subclass_keeps_what_its_init_does_to_the_pretrained_weights(make_run, arguments):
+    whole, sharded = (recipe_run(make_run, arguments, shards, steps=2) for shards in (1, 2))
+    whole.fit_task(Halved, **arguments)
+    assert fit_on(2, Halved, sharded.spec) == [0, 0]
+    assert_same_bits(sharded.state()["model"], whole.state()["model"])
+
+
 def cap_memory():
     mapped = int(re.search(r"VmData:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
     resource.setrlimit(resource.RLIMIT_DATA, (mapped + CAP,) * 2)
