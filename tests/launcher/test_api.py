@@ -77,6 +77,7 @@ def test_a_run_is_found_by_its_name(tmp_path, monkeypatch):
     assert launcher.Run("first").status().validation == {"loss": 0.5}
 
 
+@pytest.mark.services
 def test_the_optuna_example_scores_its_runs_and_finds_them_again(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     study = runpy.run_path(Path(__file__).parents[2] / "examples/optuna_study.py")["study"]

@@ -203,6 +203,7 @@ def test_scaling_a_notice_and_a_wait_below_the_minimum_cost_nothing(make_run):
     run.assert_ended_as_if_undisturbed()
 
 
+@pytest.mark.services
 def test_a_notice_to_every_process_saves_the_last_step_and_records_the_preemption(make_run):
     run = make_run(held=True, resources={"nodes": 2, "workers": 2}, train={"loader_workers": 1})
     run.start()

@@ -112,6 +112,7 @@ def test_a_detached_run_can_be_followed_and_cancelled(make_run):
     assert "is not live" in run.launcher("cancel").stdout
 
 
+@pytest.mark.services
 @pytest.mark.parametrize(
     ("bitwise", "workers_after"), [(False, 3), pytest.param(True, 2, marks=pytest.mark.long)]
 )

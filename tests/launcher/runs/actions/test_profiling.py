@@ -3,7 +3,10 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.services
 def test_a_live_run_traces_a_few_steps_and_ends_as_if_undisturbed(make_run):
     run = make_run(held=True, resources={"workers": 2})
     run.start()
