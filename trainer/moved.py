@@ -52,6 +52,7 @@ MOVED = {
         own_address="components.rendezvous.generation:Generation.own_address",
     ),
     "components.script.escort": Now("components.script.wrapper"),
+    "components.torchrun_handler": Now("components.torchrun_handler.handler"),
     "components.warm": Now("components.worker.warm"),
     "components.worker": Now("components.worker.training", "components.worker.process"),
     "components.worker_process": Now(

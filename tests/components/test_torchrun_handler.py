@@ -1,13 +1,14 @@
 """The backend under plain torchrun, with no agent and no launcher."""
 
 import signal
+import subprocess
 import sys
 
 import psutil
 import pytest
 from torch.distributed.elastic.rendezvous import RendezvousParameters
 
-from components.torchrun_handler import RunFolderHandler
+from components.torchrun_handler.handler import RunFolderHandler
 from tests.support.runs import PATIENCE, signal_family, wait_until
 from tests.support.scripts import SCRIPT
 
@@ -50,3 +51,13 @@ def test_three_nodes_outlive_their_coordinator_and_take_in_a_new_node(make_run):
 def test_a_missing_storage_is_explained():
     with pytest.raises(ValueError, match="--rdzv-conf storage="):
         RunFolderHandler(RendezvousParameters("run-folder", "", "job", 1, 1))
+
+
+def test_torch_finds_the_backend_also_after_its_factory_was_imported():
+    program = (
+        "from components.torchrun_handler import handler_factory\n"
+        "from torch.distributed.elastic.rendezvous import RendezvousParameters, rendezvous_handler_registry\n"
+        "rendezvous_handler_registry.create_handler(RendezvousParameters('run-folder', '', 'none', 1, 1))"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=PATIENCE)
+    assert "The run-folder backend needs --rdzv-id" in done.stderr

@@ -13,7 +13,6 @@ import socket
 import threading
 import time
 import uuid
-from collections.abc import Callable
 
 from torch.distributed.elastic.rendezvous import (
     RendezvousClosedError,
@@ -205,7 +204,3 @@ def _connect(generation: Generation) -> RendezvousInfo | None:
 
 def _say(message: str) -> None:
     _logger.warning("%s: %s", BACKEND, message)
-
-
-def handler_factory() -> Callable[[RendezvousParameters], RendezvousHandler]:
-    return RunFolderHandler
