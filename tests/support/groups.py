@@ -24,7 +24,7 @@ def fit_on(workers, task, spec, prepare=None, start_method="forkserver"):
     processes = [
         context.Process(
             target=_work,
-            args=(shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}, task, settings, prepare),
+            args=(shared | dict.fromkeys(("RANK", "LOCAL_RANK", "NODE"), str(rank)), task, settings, prepare),
         )
         for rank in range(workers)
     ]

@@ -6,9 +6,10 @@ from trainer.streaming import settings
 
 
 @pytest.fixture(autouse=True)
-def places(tmp_path):
+def places(tmp_path, monkeypatch):
     """Of the test's own. Each of `fit_on`'s workers has a cache, as if it were a node."""
-    places = {"cache_dir": f"{tmp_path}/caches/$RANK", "prepared": str(tmp_path / "prepared")}
+    monkeypatch.setenv("NODE", "here")
+    places = {"cache_dir": f"{tmp_path}/caches/$NODE", "prepared": str(tmp_path / "prepared")}
     with settings.using(settings.Settings(Streaming(**places))):
         yield places
 

@@ -1,7 +1,9 @@
 import multiprocessing
 import random
 import shutil
+import tarfile
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -95,3 +97,24 @@ def test_a_folder_that_cannot_be_made_is_named(shards, tmp_path):
     as_a_new_process(tmp_path / "data" / "0000.jsonl" / "cache")
     with pytest.raises(ConfigError, match=r"cannot be cached in .*Set streaming\.cache_dir"):
         shards[0]
+
+
+@pytest.mark.parametrize("pattern", ["$SCRATCH/cache", "${SCRATCH}/cache"])
+def test_a_variable_that_is_not_set_gives_the_usual_folder(pattern, tmp_path, monkeypatch, caplog):
+    monkeypatch.delenv("SCRATCH", raising=False)
+    assert CacheFolder(Streaming(cache_dir=pattern)).path == CacheFolder(Streaming()).path
+    assert "names $SCRATCH, which is not set here" in caplog.text
+    monkeypatch.setenv("SCRATCH", str(tmp_path))
+    assert CacheFolder(Streaming(cache_dir=pattern)).path == tmp_path / "cache"
+
+
+@pytest.mark.long
+def test_a_cache_beside_the_spec_is_not_frozen_and_the_users_own_folder_still_is(make_run):
+    run = make_run(steps=3)
+    for name in (".", "cache"):
+        folder = CacheFolder(Streaming(cache_dir=str(run.path.parent / name)))
+    folder.fill("a", 1, lambda file: file.write(b"x"), wait=True)
+    (run.path.parent / "beside.txt").touch()
+    run.submit()
+    with tarfile.open(next(Path(run.folder.url).glob("code/*.tar.gz"))) as archive:
+        assert {Path(name).name for name in archive.getnames()} == {"probe.py", "beside.txt"}

@@ -6,6 +6,7 @@ counting at the same time: the kernel frees them when their holder dies.
 
 import contextlib
 import fcntl
+import logging
 import os
 import secrets
 import shutil
@@ -14,6 +15,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from string import Template
 from typing import BinaryIO
 
 from trainer.config.model import Streaming
@@ -27,6 +29,10 @@ _LONGEST_WAIT = 120.0
 _ABANDONED_AFTER = 3600.0
 _EVICT_DOWN_TO = 0.9
 _PAGE = 4096
+_TAG = "Signature: 8a477f597d28d172789f06886806bc55\n"
+"""Of the Cache Directory Tagging Specification. It keeps the folder out of frozen code and backups."""
+
+log = logging.getLogger(__name__)
 
 
 class Opened:
@@ -44,8 +50,13 @@ class CacheFolder:
         self._limit = settings.cache_size
         # Machines may share a temporary folder without sharing its locks.
         usual = Path(tempfile.gettempdir(), f"launcher-cache-{os.getuid()}-{socket.gethostname()}")
-        self.path = Path(os.path.expandvars(settings.cache_dir)).expanduser() if settings.cache_dir else usual
-        self._is_private = not settings.cache_dir
+        given = Template(settings.cache_dir or "")
+        if unset := [name for name in given.get_identifiers() if not os.environ.get(name)]:
+            log.warning(
+                "streaming.cache_dir names $%s, which is not set here. Data is cached in %s.", unset[0], usual
+            )
+        self._is_private = bool(unset) or not settings.cache_dir
+        self.path = usual if self._is_private else Path(given.safe_substitute(os.environ)).expanduser()
         self._prefix = f"{self.path.absolute()}/"
         self._make()
 
@@ -82,7 +93,9 @@ class CacheFolder:
 
     def _make(self) -> None:
         try:
-            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not self.path.is_dir():  # One that was there may hold the user's own files.
+                self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+                (self.path / "CACHEDIR.TAG").write_text(_TAG)
             if self._is_private and self.path.lstat().st_uid != os.getuid():
                 raise PermissionError(0, "it belongs to another user")
         except OSError as error:
