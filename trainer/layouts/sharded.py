@@ -163,9 +163,10 @@ class Sharded(Layout):
     def gathered_bytes(self) -> int:
         # Weights and gradients, each also in its collective's buffer. A backward pass fetches a block ahead.
         rest, *blocks = (
-            self.shards * sum(one.nbytes for one in unit.parameters) for unit in self._engine.units
+            self.shards * sum(one.nbytes * (1 + one.requires_grad) for one in unit.parameters)
+            for unit in self._engine.units
         )
-        return max(4 * rest, 2 * rest + 4 * max(blocks, default=0))
+        return max(2 * rest, rest + 2 * max(blocks, default=0))
 
     def _own_shape(self, parameter: Tensor) -> list[int]:
         rows, *rest = self._shapes[parameter]

@@ -74,6 +74,13 @@ def test_so_they_are_with_activation_checkpointing_frozen_weights_and_a_gradient
     assert_same_run(train_on(2, 2, sharded, Recomputing), whole)
 
 
+@LONG
+def test_the_memory_estimate_gives_frozen_weights_no_gradients(make_run):
+    """The 8 MiB are gathered into a buffer, and copied out of it."""
+    run = train_on(2, 2, make_run(steps=3, args={"ballast": 8}))
+    assert "16.0 MiB for what a pass gathers" in run.events("memory")[0]["message"]
+
+
 def test_a_run_resumes_at_any_number_of_shards_and_can_be_exported_and_evaluated(make_run, tmp_path):
     run = make_run(args=TRANSFORMER, train={"schedule": {"name": "constant"}, "ema": 0.9})
     for steps, (workers, shards) in zip((2, 4, 6, 8), [(1, 1), (3, 3), (2, 2), (2, 2)], strict=True):
