@@ -68,7 +68,7 @@ def paced_model():
 
 def paced_loss(model):
     """The sleep stands in for a GPU's work, so that six nodes fit on two cores."""
-    inputs = torch.randn(PACED_MICRO_BATCH, model[0].in_features)
+    inputs = torch.randn(PACED_MICRO_BATCH, next(model.parameters()).shape[1])
     time.sleep(float(os.environ["PACED_SECONDS"]))
     return nn.functional.mse_loss(model(inputs), inputs)
 
