@@ -108,6 +108,11 @@ def test_a_variable_that_is_not_set_gives_the_usual_folder(pattern, tmp_path, mo
     assert CacheFolder(Streaming(cache_dir=pattern)).path == tmp_path / "cache"
 
 
+@pytest.mark.parametrize(("written", "meant"), [("a$$b", "a$b"), ("share$", "share$"), ("$5", "$5")])
+def test_a_dollar_sign_that_names_no_variable_stays(written, meant, tmp_path):
+    assert CacheFolder(Streaming(cache_dir=f"{tmp_path}/{written}")).path == tmp_path / meant
+
+
 @pytest.mark.long
 def test_a_cache_beside_the_spec_is_not_frozen_and_the_users_own_folder_still_is(make_run):
     run = make_run(steps=3)
