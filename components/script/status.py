@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 from components.script.torchrun import Ended, Place
+from trainer.config.units import number_of
 from trainer.errors import FatalError
 from trainer.process.status import Stop
 from trainer.run.folder import Submission
@@ -31,7 +32,8 @@ class ScriptStatus:
         if self._place is None or place.generation > self._place.generation:
             self._place, self._running, self._finished, self._next_look = place, True, set(), 0.0
             if place.node_rank == 0:
-                self._log(message := f"Running with {place.world_size} workers on {place.nodes} nodes")
+                size = f"{number_of(place.world_size, 'worker')} on {number_of(place.nodes, 'node')}"
+                self._log(message := f"Running with {size}")
                 facts = {"generation": place.generation, "world_size": place.world_size}
                 self._events.record("script", message, quiet=True, **facts)
 

@@ -11,6 +11,7 @@ from components.rendezvous.transport import Transport
 from components.worker import drill_ailments, process_group
 from components.worker.assignment import Assignment
 from components.worker.drill_notes import DrillNotes
+from trainer.config.units import number_of
 from trainer.devices.check import check_health
 from trainer.devices.runtime import set_up_process
 from trainer.distributed import nccl_settings
@@ -238,11 +239,10 @@ class Worker:
             if member.id not in now
         ]
         cause = previous.verdict.cause if previous else "started"
-        parts = [f"{'Training' if group.enough else 'Waiting for more nodes'} with {group.size} workers"]
-        parts[0] += f" on {len(generation.roster.nodes)} nodes"
+        size = f"{number_of(group.size, 'worker')} on {number_of(len(generation.roster.nodes), 'node')}"
+        parts = [f"{'Training' if group.enough else 'Waiting for more nodes'} with {size}"]
         if group.shards > 1:
-            replicas = group.size // group.shards
-            parts[0] += f", as {replicas} replica{'s' * (replicas > 1)} of {group.shards} shards"
+            parts[0] += f", as {number_of(group.size // group.shards, 'replica')} of {group.shards} shards"
             parts += [f"a worker on {one.node.name} waits as a spare" for one in spares]
         verb = "left" if cause == "left" else "was lost"
         parts += [f"rank {one['rank']} ({one['node']}, host {one['host']}) {verb}" for one in gone]

@@ -14,6 +14,7 @@ from launcher.schedulers import find_scheduler
 from launcher.sweeps import view as sweep_view
 from launcher.sweeps.folder import find_sweep
 from launcher.views import display
+from trainer.config.units import number_of
 from trainer.errors import ConfigError
 
 
@@ -62,7 +63,7 @@ def scale_command(run: str, nodes: int) -> None:
         raise ConfigError(f"The run needs {fewest} nodes to hold its train.shards.")
     find_scheduler(submission.record.scheduler).scale(submission, handle, nodes)
     submission.request(nodes=nodes)
-    print(f"Scaling {status.name} to {nodes} nodes.")
+    print(f"Scaling {status.name} to {number_of(nodes, 'node')}.")
 
 
 @click.command("profile")
@@ -78,7 +79,7 @@ def profile_command(run: str, steps: int, top: int) -> None:
         raise ConfigError(f"{status.name} runs a script, whose steps are its own. Use torch.profiler in it.")
     if not status.is_live:
         raise ConfigError(f"{status.name} cannot be profiled: {_state(status)}")
-    print(f"Waiting for {status.name} to trace {steps} steps.", file=sys.stderr)
+    print(f"Waiting for {status.name} to trace {number_of(steps, 'step')}.", file=sys.stderr)
     profile, trace = take_profile(submission, steps)
     last, each = profile.first_step + profile.steps - 1, 1000 * profile.seconds / profile.steps
     print(f"Steps {profile.first_step} to {last} took {each:.4g} ms each, with the profiler on.")
@@ -95,7 +96,7 @@ def delete_command(run: str, yes: bool) -> None:
         raise ConfigError(f"The sweep {sweep.name} is live. Stop it first with `launcher cancel`.")
     doomed = sweep.submissions() if sweep else [find_submission(run)]
     size = sum(map(deleting.check_deletable, doomed)) / 2**20
-    what = f"the sweep {sweep.name} and its {len(doomed)} runs" if sweep else doomed[0].run.url
+    what = f"the sweep {sweep.name} and its {number_of(len(doomed), 'run')}" if sweep else doomed[0].run.url
     if not yes:
         click.confirm(
             display.printable(f"Delete {what} ({size:,.1f} MiB)? This cannot be undone."), abort=True

@@ -15,6 +15,7 @@ from launcher.schedulers import find_scheduler
 from launcher.schedulers.base import Finding
 from launcher.spec.model import Spec, load_spec
 from launcher.views import display
+from trainer.config.units import number_of
 from trainer.config.values import is_url
 from trainer.errors import ConfigError, FatalError
 from trainer.storage import StorageError, check_storage, open_storage
@@ -67,7 +68,7 @@ def _check_this_machine(spec: Spec | None) -> Iterator[Finding]:
         yield Finding("problem", "torch is not installed.", "Run `pip install torch`.")
         return
     gpus = len(visible_gpus())
-    yield Finding("ok", f"This machine has torch {torch} and {gpus} GPUs.")
+    yield Finding("ok", f"This machine has torch {torch} and {number_of(gpus, 'GPU')}.")
     wanted = bool(spec and spec.resources.gpus)
     if torch.endswith("+cpu") and (gpus or wanted):
         text = "This build of torch cannot use a GPU."

@@ -14,6 +14,7 @@ from launcher.drill.faults import AILMENTS, ALL_FAULTS, COMMON_FAULTS, FLIPS, Fa
 from launcher.drill.rehearsal import Findings, choose_faults, drill, gpus_for
 from launcher.spec.model import load_spec
 from launcher.views import display
+from trainer.config.units import number_of
 
 _HIDDEN_STATE = (
     "The task has randomness or state that the trainer cannot see: look for a private random generator, "
@@ -67,19 +68,20 @@ def drill_command(
     nodes = _enough_nodes(nodes, shards, faults)
     stream = sys.stderr if as_json else sys.stdout
     gpus = len(set(gpus_for(spec, nodes)))
-    sharing = f", which share {gpus} GPU{'s' * (gpus > 1)}" if 0 < gpus < nodes else ""
+    sharing = f", which share {number_of(gpus, 'GPU')}" if 0 < gpus < nodes else ""
     print(
-        f"Drilling {spec.name}: once calm on {shards} node{'s' * (shards > 1)}, "
-        f"then with {count} faults on {nodes}{sharing}",
+        f"Drilling {spec.name}: once calm on {number_of(shards, 'node')}, "
+        f"then with {number_of(count, 'fault')} on {nodes}{sharing}",
         file=stream,
         flush=True,
     )
 
     def tell(blow: FaultResult) -> None:
         victim = "" if blow.rank is None else f" (rank {blow.rank})"
-        cost = f"next step after {blow.pause:.2f} s, {blow.steps_lost} steps lost"
+        after = f"after {blow.pause:.2f} s, {number_of(blow.steps_lost, 'step')} lost"
+        cost = f"next step {after}"
         if blow.fault in AILMENTS:
-            cost = f"found after {blow.pause:.2f} s, {blow.steps_lost} steps lost: {blow.found}"
+            cost = f"found {after}: {blow.found}"
             cost = display.printable(cost) if blow.found else "the run did not name the node"
         print(f"  step {blow.step:>3}  {blow.fault + victim:<24}{cost}", file=stream, flush=True)
 

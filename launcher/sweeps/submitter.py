@@ -18,6 +18,7 @@ from launcher.sweeps.trials import PlannedTrial
 from launcher.views import display
 from launcher.views.comparison import state_of
 from launcher.views.waiting import follow
+from trainer.config.units import number_of
 from trainer.errors import ConfigError, FatalError
 from trainer.run import admission
 from trainer.run.folder import RunFolder, Submission
@@ -93,7 +94,7 @@ class Submitter:
         self._record = self._record.replace(waiting=tuple(planned.spec.name for planned, _ in unfinished))
         done = len(self._trials) - len(live) - len(unfinished)
         self._say(
-            f"Sweep {self.folder.name} on {self._scheduler_name}: {len(self._trials)} trials, "
+            f"Sweep {self.folder.name} on {self._scheduler_name}: {number_of(len(self._trials), 'trial')}, "
             f"{self._parallel} at a time. {done} have finished and {len(live)} are live."
         )
         with self._attending():

@@ -51,6 +51,10 @@ class NodeRange:
         return str(self.min) if self.min == self.max else f"{self.min}-{self.max}"
 
 
+def number_of(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 def parse_warmup(value: object) -> Interval:
     """Steps, epochs, samples, tokens or a share of the run, or none of them."""
     text = _text(value)

@@ -12,6 +12,7 @@ from torch import nn
 
 from trainer.config import Config
 from trainer.config.model import Train
+from trainer.config.units import number_of
 from trainer.devices.allocator import keep_freed_memory
 from trainer.errors import ConfigError
 from trainer.task import Task
@@ -142,8 +143,8 @@ def _device(gpus: int, local_rank: int) -> torch.device:
         return torch.device("cpu")
     if local_rank >= (visible := torch.cuda.device_count()):
         raise ConfigError(
-            f"resources.gpus is {gpus}, but torch {torch.__version__} sees {visible} GPUs on this node. "
-            "Set it to what there is, or to 0 to train on CPUs."
+            f"resources.gpus is {gpus}, but torch {torch.__version__} sees {number_of(visible, 'GPU')} "
+            "on this node. Set it to what there is, or to 0 to train on CPUs."
         )
     return torch.device("cuda", local_rank)
 

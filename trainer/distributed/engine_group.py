@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from trainer import torch_private
 from trainer.config import Config
+from trainer.config.units import number_of
 from trainer.devices.runtime import Runtime, set_up_process
 from trainer.distributed import nccl, nccl_settings
 from trainer.distributed.group import Group
@@ -32,7 +33,7 @@ def engine_group(config: Config) -> Iterator[tuple[Group, Runtime]]:
     size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
     if size % (shards := config.train.shards):
         raise ConfigError(
-            f"train.shards is {shards}, but this job has {size} worker{'s' * (size > 1)}, and none can wait "
+            f"train.shards is {shards}, but this job has {number_of(size, 'worker')}, and none can wait "
             f"as a spare here. Start a multiple of {shards}, or set train.shards to a number that divides it."
         )
     if size == 1:

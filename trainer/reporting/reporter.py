@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 
 from trainer.checkpoint.saver import Saver
+from trainer.config.units import number_of
 from trainer.distributed.group import Group
 from trainer.process.counters import SharedCounters
 from trainer.reporting import console
@@ -106,8 +107,8 @@ class Reporter:
         self._readings.grad_norm = result.grad_norm
         now, step, workload = time.monotonic(), self._state.step, self._workload
         if self._last_step and self._last_step[1] != self._group.generation and self._writes:
-            pause = now - self._last_step[0]
-            message = f"Step {step} done on {self._group.size} workers, {pause:.2f} s after the one before"
+            pause, workers = now - self._last_step[0], number_of(self._group.size, "worker")
+            message = f"Step {step} done on {workers}, {pause:.2f} s after the one before"
             self.events.record("recovered", message, step=step, seconds=pause, world_size=self._group.size)
         self._last_step = (now, self._group.generation)
         if step == workload.total_steps or workload.plan.is_due(step, workload.config.logging.every):

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from trainer.config import Config
 from trainer.config.model import RunConfig
+from trainer.config.units import number_of
 from trainer.errors import ConfigError
 from trainer.run.catalog import Catalog, Manifest
 from trainer.run.folder import RunFolder, Submission
@@ -61,7 +62,7 @@ def idle_gpu_warning(config: RunConfig, visible: int) -> str | None:
     if not visible or "gpus" in config.resources.model_fields_set:
         return None
     return (
-        f"WARNING: This run trains on CPUs, although this machine has {visible} GPU{'s' * (visible > 1)}. "
+        f"WARNING: This run trains on CPUs, although this machine has {number_of(visible, 'GPU')}. "
         "Set `resources.gpus: auto` to train there, or `resources.gpus: 0` to silence this."
     )
 
@@ -70,10 +71,10 @@ def check_shards(config: RunConfig) -> str | None:
     """Returns a warning if the run has no second copy of its state."""
     if config.resources.gpus == "auto" and not config.resources.workers:
         return None  # Only a submit knows how many workers that gives.
-    shards, workers = config.train.shards if isinstance(config, Config) else 1, config.resources.most_workers
+    shards, workers = config.shards, config.resources.most_workers
     if shards > workers:
         raise ConfigError(
-            f"train.shards is {shards}, but resources gives at most {workers} worker{'s' * (workers > 1)}. "
+            f"train.shards is {shards}, but resources gives at most {number_of(workers, 'worker')}. "
             "Lower it, or raise resources.nodes, resources.gpus or resources.workers."
         )
     if shards == 1 or workers >= 2 * shards:

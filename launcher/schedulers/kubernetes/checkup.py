@@ -7,6 +7,7 @@ from launcher.schedulers.base import Finding
 from launcher.schedulers.kubernetes.api import Api, Refused
 from launcher.schedulers.kubernetes.manifests import CONTAINER, Manifest
 from launcher.spec.model import Spec
+from trainer.config.units import number_of
 
 RIGHTS = {
     "jobs": ("create", "get", "patch", "delete"),
@@ -76,7 +77,7 @@ def check_gpus(api: Api, spec: Spec) -> Iterator[Finding]:
         for machine in machines
         if spec.kubernetes.node_selector.items() <= machine["metadata"].get("labels", {}).items()
     )
-    text = f"The cluster's machines can hold {room} nodes with {wanted} {kind} each"
+    text = f"The cluster's machines can hold {number_of(room, 'node')} with {wanted} {kind} each"
     if room >= fewest:
         yield Finding("ok", f"{text}.")
     else:

@@ -11,6 +11,7 @@ from typing import IO, Any
 
 from launcher.gpus import torch_version, visible_gpus
 from launcher.schedulers.base import JobState, Launch, Scheduler
+from trainer.config.units import number_of
 from trainer.errors import ConfigError
 from trainer.process import stop_signals
 from trainer.process.shadowing import PYTHON
@@ -37,8 +38,8 @@ class LocalScheduler(Scheduler):
         if wanted and wanted * runs > len(found := self._gpus or visible_gpus()):
             each = f" for each of {runs} trials at a time" * (runs > 1)
             raise ConfigError(
-                f"The spec asks for {wanted} GPUs{each}, and this machine has {len(found)}. Lower "
-                "resources.gpus or resources.nodes, or rehearse on CPUs with --set resources.gpus=0."
+                f"The spec asks for {number_of(wanted, 'GPU')}{each}, and this machine has {len(found)}. "
+                "Lower resources.gpus or resources.nodes, or rehearse on CPUs with --set resources.gpus=0."
             )
 
     def render(self, launch: Launch) -> str:

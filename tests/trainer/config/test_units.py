@@ -69,3 +69,7 @@ def test_impossible_or_ambiguous_quantities_get_advice(parse, typed, advice):
 def test_an_interval_survives_being_written_exactly(amount):
     interval = Interval(amount, "epochs")
     assert units.parse_warmup(str(interval)) == interval
+
+
+def test_only_a_count_of_one_is_singular():
+    assert [units.number_of(count, "node") for count in (0, 1, 2)] == ["0 nodes", "1 node", "2 nodes"]
