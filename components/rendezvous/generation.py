@@ -242,17 +242,18 @@ class Generation:
                 # It has claimed another generation since, so what refuses our calls is a firewall.
                 time.sleep(context.rules.probe_seconds)
             misses[coordinator.id] += 1
+            silence = self._silence_of(coordinator.node, misses[coordinator.id])
             with contextlib.suppress(StorageError, DamagedRecord):
                 if context.run.superseded(self.number):
-                    return self.end(self._silence_of(coordinator.node))
+                    return self.end(silence)
                 earlier, lease = lease, ask_for_lease(context.run.storage, self.number)
                 unrenewed = unrenewed + 1 if lease == earlier and misses[coordinator.id] > 1 else 0
-            if unrenewed >= (enough := self._misses_for_silence(coordinator.node)):
-                return self.end(self._silence_of(coordinator.node, enough + 1))
+            if unrenewed >= self._misses_for_silence(coordinator.node):
+                return self.end(silence)
             if misses[coordinator.id] >= MISSES:
                 # A living coordinator keeps the run unless it is left with a minority.
                 if unrenewed >= MISSES - 1 or (lease and lease.size and 2 * lease.size < context.last_size):
-                    return self.end(self._silence_of(coordinator.node))
+                    return self.end(silence)
                 if not self.unreachable and unrenewed == 0:
                     self._report_unreachable(coordinator.node)
         return None
@@ -268,7 +269,7 @@ class Generation:
         is_hurried = self.is_held_up() and self.context.promptness.is_prompt(node.id)
         return self.context.rules.hurried_misses if is_hurried else MISSES
 
-    def _silence_of(self, node: Node, misses: int = MISSES) -> Verdict:
+    def _silence_of(self, node: Node, misses: int) -> Verdict:
         members = self.roster.members if self.roster else (*self.invitation.expected, self._coordinator)
         gone = tuple(member.id for member in members if member.node.id == node.id)
         seconds = misses * self.context.rules.probe_seconds

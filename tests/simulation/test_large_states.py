@@ -1,6 +1,7 @@
 """Deaths while a state is copied beside a step, and how soon a silent node is dropped."""
 
 import itertools
+import re
 from unittest import mock
 
 import pytest
@@ -79,7 +80,10 @@ def seconds_to_drop(seed, timeout, *, coordinator, slow_before=False):
         cluster.wait_until(lambda: said(cluster, "is rank 0/2"))
         taken.append(cluster.kernel.now - started)
 
-    Cluster(seed, script, resources=nodes("1-3"), recovery={"heartbeat_timeout": timeout}, **NO_SAVES).run()
+    recovery = {"heartbeat_timeout": timeout}
+    cluster = Cluster(seed, script, resources=nodes("1-3"), recovery=recovery, **NO_SAVES).run()
+    reported = re.findall(r"was lost; .* could not reach .* for ([\d.]+) s", "\n".join(cluster.trace))
+    assert taken[0] - 1.5 < float(reported[0]) <= taken[0]
     return taken[0]
 
 
