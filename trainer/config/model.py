@@ -449,10 +449,6 @@ class RunConfig(Section):
         return f"{self.storage.rstrip('/')}/{self.name}"
 
     @property
-    def shards(self) -> int:
-        return 1
-
-    @property
     def fewest_nodes(self) -> int:
         """With which the run can train."""
         return self.resources.nodes.min
@@ -479,12 +475,8 @@ class Config(RunConfig):
     streaming: Streaming = Streaming()
 
     @property
-    def shards(self) -> int:
-        return self.train.shards
-
-    @property
     def fewest_nodes(self) -> int:
-        return max(self.resources.nodes.min, -(-self.shards // self.resources.workers_per_node))
+        return max(self.resources.nodes.min, -(-self.train.shards // self.resources.workers_per_node))
 
     @property
     def entry_file(self) -> Path | None:

@@ -71,7 +71,7 @@ def check_shards(config: RunConfig) -> str | None:
     """Returns a warning if the run has no second copy of its state."""
     if config.resources.gpus == "auto" and not config.resources.workers:
         return None  # Only a submit knows how many workers that gives.
-    shards, workers = config.shards, config.resources.most_workers
+    shards, workers = config.train.shards if isinstance(config, Config) else 1, config.resources.most_workers
     if shards > workers:
         raise ConfigError(
             f"train.shards is {shards}, but resources gives at most {number_of(workers, 'worker')}. "
