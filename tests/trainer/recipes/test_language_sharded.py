@@ -103,25 +103,29 @@ class Metered(LanguageModel):
 
 
 @pytest.mark.long
-def test_four_workers_train_under_a_memory_cap_at_which_the_unsharded_run_fails(make_run, arguments):
+def test_four_workers_train_under_a_memory_cap_at_which_the_unsharded_run_fails(
+    make_run, arguments, monkeypatch
+):
+    # As the manual advises under a tight cap. glibc reads it when a process starts, so these are spawned.
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", str(2**20))
     arguments |= {"pretrained": False, "config": LARGE}
     train = {"bitwise": False, "batch_size": 4, "micro_batch_size": 1}
-    whole, sharded = (recipe_run(make_run, arguments, shards, steps=2, train=train) for shards in (1, 4))
+    whole, sharded = (recipe_run(make_run, arguments, shards, steps=8, train=train) for shards in (1, 4))
     for run in (whole, sharded):
         run.change(env={"NOTES": str(run.notes)})
-    assert fit_on(1, Metered, whole.spec, cap_memory) == [1]
+    assert fit_on(1, Metered, whole.spec, cap_memory, "spawn") == [1]
     (failure,) = whole.folder.latest_submission().failures()
     assert all(
         words in failure.message for words in ("allocate memory", "train.shards", "train.micro_batch_size")
     )
 
-    assert fit_on(4, Metered, sharded.spec, cap_memory) == [0] * 4
+    assert fit_on(4, Metered, sharded.spec, cap_memory, "spawn") == [0] * 4
     saved = sharded.state()
     state = 4 * sum(one["exp_avg"].nbytes for one in saved["optimizer"].values())
     held = [int(path.read_text()) for path in sharded.notes.iterdir()]
     estimate = float(re.search(r"about ([\d.]+) MiB", sharded.events("memory")[0]["message"])[1]) * 2**20
     print(f"The state has {state / 2**20:.0f} MiB, and workers hold {[round(one / 2**20) for one in held]}")
-    assert saved["step"] == 2 and state > CAP
+    assert saved["step"] == 8 and state > CAP
     assert [*held, estimate] == pytest.approx([state / 4] * 5, rel=0.15)
 
 
